@@ -1,0 +1,1 @@
+"""The job, as frozen pydantic models."""

@@ -1,0 +1,98 @@
+"""The `data` section: where the rows are, how to read them and how to split them."""
+
+from datetime import UTC, date, datetime, time
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+
+from ctrdist.config.section import Names, Place, Places, Section, Texts
+
+
+def seconds(value: Any) -> Any:
+    """A date, or its ISO 8601 text, as Unix seconds. Anything else stays as it is."""
+    if isinstance(value, str) and "-" in value[1:]:
+        value = datetime.fromisoformat(value)
+    if isinstance(value, date):
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return value
+
+
+Moment = Annotated[float, BeforeValidator(seconds)]
+
+
+class Split(Section):
+    valid: float = Field(0, ge=0, lt=1)
+    """The share of `data.train`'s rows held out at random for validation."""
+    test: float = Field(0, ge=0, lt=1)
+    """The share held out for testing."""
+    seed: NonNegativeInt = 0
+    """Seeds the split and the down-sampling of negatives."""
+    column: str | None = None
+    """Split by this column of times (numbers, or ISO 8601) and not at random."""
+    valid_from: Moment | None = None
+    """Rows from this time on are for validation. A date stands for Unix seconds, in UTC."""
+    test_from: Moment | None = None
+    """Rows from this time on are for testing."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        by_time = self.valid_from is not None or self.test_from is not None
+        if by_time != (self.column is not None):
+            raise ValueError("a split by time needs `column`, and `valid_from` or `test_from`")
+        if by_time and (self.valid or self.test):
+            raise ValueError("split by time or by shares, not both")
+        if self.valid + self.test >= 1:
+            raise ValueError("`valid` and `test` leave no rows to train on")
+        if self.valid_from and self.test_from and self.valid_from >= self.test_from:
+            raise ValueError("`valid_from` must come before `test_from`")
+        return self
+
+    def makes(self, split: str) -> bool:
+        return bool(getattr(self, split)) or getattr(self, f"{split}_from") is not None
+
+
+class Data(Section):
+    train: Places = Field(min_length=1)
+    """A file, folder, glob or URI, or a list of them."""
+    valid: Places | None = None
+    """Rows for validation, named in the same way."""
+    test: Places | None = None
+    """Rows that are evaluated once, at the end."""
+    split: Split = Split()
+    format: Literal["auto", "csv", "parquet", "libsvm", "libffm"] = "auto"
+    """`csv` is any delimited text. `auto` goes by each file's content."""
+    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    """By default a tab, comma, semicolon or bar, whichever the file uses."""
+    columns: Names | None = None
+    """The names of the columns of files without a header. `C1..C26` stands for 26 names."""
+    missing: Texts = ()
+    """Values that mean "missing", besides the empty one."""
+    label: str = "label"
+    """The column to predict."""
+    positive: Texts | None = None
+    """The label of a click. Not needed for 0/1, −1/1, true/false or yes/no."""
+    negative: Texts | None = None
+    """The label of a row without one. If not given, any other than `positive`."""
+    weight: str | None = None
+    """A column of row weights, for the loss and the metrics."""
+    keep_negatives: float = Field(1, gt=0, le=1)
+    """The share of negative training rows kept. Scores are corrected to true probabilities."""
+    max_bad_share: float = Field(0, ge=0, lt=1)
+    """The share of rows that may be bad. They are counted and written to a file."""
+    prepared_dir: Place | None = None
+    """Where prepared data is kept; runs that name one folder share it. Default: in `run_dir`."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for split in ("valid", "test"):
+            if getattr(self, split) and self.split.makes(split):
+                raise ValueError(f"`{split}` names files, so `split` can't make that split too")
+        if self.negative and not self.positive:
+            raise ValueError("`negative` needs `positive`")
+        return self
+
+    @property
+    def splits(self) -> list[str]:
+        held_out = [s for s in ("valid", "test") if getattr(self, s) or self.split.makes(s)]
+        return ["train", *held_out]

@@ -1,0 +1,140 @@
+"""The `features` section: how columns become fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from ctrdist.config.section import Names, Section
+from ctrdist.errors import suggestion
+
+MAX_IDS = 10_000
+"""The most ids that one field of one row may hold."""
+
+HashSize = Annotated[int, pydantic.Field(ge=2, le=2**31 - 1)]
+
+_IDS = {"min_count", "hash_size", "table"}
+_BAG = {"separator", "value_separator", "values", "pooling", "max_length", "id_range"}
+_KEYS = {
+    "categorical": _IDS,
+    "multi": _IDS | _BAG,
+    "numeric": {"scale", "buckets"},
+    "cross": {"hash_size"},
+}
+
+
+class Feature(Section):
+    kind: Literal["categorical", "numeric", "multi", "cross"] = "categorical"
+    """`multi` holds several ids a row. `cross` has a first-order weight only."""
+    columns: Names | None = None
+    """A field is made of each; by default, of the feature's name. For a cross: fields to cross."""
+    min_count: PositiveInt = 1
+    """Values rarer than this in the training split share the id of unseen ones."""
+    hash_size: HashSize | tuple[HashSize, ...] | None = None
+    """Hash into this many rows instead of counting a vocabulary. One size, or one a column."""
+    table: str | None = None
+    """Fields that name the same table share its ids and rows."""
+    scale: Literal["log", "standard", "none"] = "log"
+    """For x·v: sign(x)·ln(1 + |x|), zero mean and unit variance, or x itself. Missing is 0."""
+    buckets: (
+        Literal["log_squared"] | Annotated[int, pydantic.Field(ge=2, le=500)] | tuple[float, ...]
+    ) | None = None
+    """Make the number an id: by ⌊ln²x⌋, by this many quantiles, or by these boundaries."""
+    separator: str = pydantic.Field("|", min_length=1)
+    """What stands between the ids of a multi-valued cell that is text."""
+    value_separator: str | None = pydantic.Field(None, min_length=1)
+    """What stands between an id and its value, as the colon in `17:0.5`."""
+    values: str | None = None
+    """Or a column that lists the ids' values."""
+    pooling: Literal["sum", "mean", "slots"] = "sum"
+    """`slots` makes a field of each of the first `max_length` ids, and refuses longer rows."""
+    max_length: int | None = pydantic.Field(None, ge=1, le=MAX_IDS)
+    """Keep a row's first so many ids. The summary counts the rows that were cut."""
+    id_range: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    """Take only whole-number ids from the first up to, but not including, the second."""
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        given = set(self.model_dump(exclude_defaults=True)) - {"kind", "columns"}
+        if stray := sorted(given - _KEYS[self.kind]):
+            raise ValueError(f"`{stray[0]}` does not apply to a {self.kind} feature")
+        for pair in (
+            {"min_count", "hash_size"},
+            {"scale", "buckets"},
+            {"values", "value_separator"},
+        ):
+            if pair <= given:
+                raise ValueError("give `{}` or `{}`, not both".format(*sorted(pair)))
+        if self.kind == "cross" and not (
+            isinstance(self.hash_size, int) and len(self.columns or ()) > 1
+        ):
+            raise ValueError("a cross needs two or more `columns` and one `hash_size`")
+        if isinstance(self.hash_size, tuple) and len(self.hash_size) != len(self.columns or "1"):
+            raise ValueError("`hash_size` must list one size for each column")
+        if isinstance(self.buckets, tuple) and list(self.buckets) != sorted(set(self.buckets)):
+            raise ValueError("`buckets` must rise")
+        if self.pooling == "slots" and not self.max_length:
+            raise ValueError("`pooling: slots` needs `max_length`")
+        return self
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    column: str
+    feature: Feature
+    hash_size: int | None
+
+    @property
+    def table(self) -> str | None:
+        """None for a number that is multiplied by a vector."""
+        if self.feature.kind == "numeric" and self.feature.buckets is None:
+            return None
+        return self.feature.table or self.name
+
+    @property
+    def counted(self) -> bool:
+        """Whether its ids come from a vocabulary."""
+        return self.feature.kind in ("categorical", "multi") and self.hash_size is None
+
+
+def fields_of(features: Mapping[str, Feature]) -> tuple[Field, ...]:
+    """A feature of one column gives its field its name; otherwise the columns name the fields."""
+    fields = []
+    for name, feature in features.items():
+        columns = (name,) if feature.kind == "cross" else feature.columns or (name,)
+        for i, column in enumerate(columns):
+            size = feature.hash_size
+            size = size[i] if isinstance(size, tuple) else size
+            fields.append(Field(name if len(columns) == 1 else column, column, feature, size))
+    return tuple(fields)
+
+
+def check_fields(fields: tuple[Field, ...]) -> None:
+    names: set[str] = set()
+    owners: dict[str, Field] = {}
+    single = [f.name for f in fields if f.table and f.feature.kind in ("categorical", "numeric")]
+    for field in fields:
+        if field.name in names:
+            raise ValueError(f"two features make a field named {field.name!r}")
+        names.add(field.name)
+        owner = owners.setdefault(field.table, field) if field.table else field
+        if owner is not field and (
+            {owner.feature.kind, field.feature.kind} - {"categorical", "multi"}
+            or (owner.hash_size, owner.feature.min_count)
+            != (field.hash_size, field.feature.min_count)
+        ):
+            raise ValueError(
+                f"{owner.name!r} and {field.name!r} share the table {field.table!r}, so both "
+                "must be categorical or multi, with the same `min_count` and `hash_size`"
+            )
+        for crossed in field.feature.columns or () if field.feature.kind == "cross" else ():
+            if crossed not in single:
+                raise ValueError(
+                    f"{field.name!r} crosses {crossed!r}, which is no categorical or bucketed "
+                    f"field; {suggestion(crossed, single)}"
+                )
+    if not owners:
+        raise ValueError("at least one field must be categorical, multi or bucketed")

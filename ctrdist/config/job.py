@@ -1,0 +1,125 @@
+"""The whole job, and the sections that say where and how it runs."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from ctrdist.config.data import Data
+from ctrdist.config.features import Feature, check_fields, fields_of
+from ctrdist.config.model import Model
+from ctrdist.config.section import Place, Section
+from ctrdist.config.training import Tables, Train, Validation
+from ctrdist.errors import suggestion
+
+Task = Literal["binary", "regression"]
+_METRICS = {"binary": ("auc", "logloss"), "regression": ("rmse", "mae")}
+
+
+class Checkpoints(Section):
+    every_steps: PositiveInt | None = None
+    """Save so often."""
+    every_seconds: PositiveFloat | None = 600
+    """And when so long has passed since the last save."""
+    keep: PositiveInt = 2
+    """How many of the newest to keep, besides the best."""
+
+
+class Log(Section):
+    every_steps: PositiveInt = 20
+    """How often `metrics.jsonl` and TensorBoard get a line."""
+    histograms: bool = False
+    """Also log each layer's output and its share of zeros."""
+    trace_steps: tuple[PositiveInt, PositiveInt] | None = None
+    """Write a profiler trace of rank 0 from the first of these steps to the second."""
+
+
+class Resources(Section):
+    workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
+    """Training processes, one a GPU: a number, or `[min, max]` for an elastic run."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is `cuda` if the cluster has a GPU when the job starts."""
+    cpus_per_worker: PositiveInt | None = None
+    """A worker's threads. By default 1 on a cluster, and a share of the cores without one."""
+    readers_per_worker: PositiveInt = 1
+    """Ray Data tasks that read, shuffle and pack for each worker at a time."""
+    address: str | None = None
+    """A running Ray cluster, as `auto` or `host:port`. By default `RAY_ADDRESS`, or none."""
+    max_restarts: NonNegativeInt = 10
+    """How often lost or hung workers are replaced before the run gives up."""
+    resize_seconds: PositiveFloat = 60
+    """How often an elastic run looks for room to grow."""
+    timeout_seconds: PositiveFloat = 900
+    """A worker that makes no progress for so long counts as hung."""
+    interface: str | None = None
+    """The network interface for NCCL and gloo."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables of the workers, such as `NCCL_DEBUG`. Not for secrets."""
+
+    @field_validator("env")
+    @classmethod
+    def _no_secrets(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if re.search(r"(^|_)(TOKEN|SECRET|PASSWORD|ACCESS_KEY|API_KEY)(_|$)", name.upper()):
+                raise ValueError(f"{name} would be stored with the run; set it on the nodes")
+        return env
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.worker_range[0] > self.worker_range[1]:
+            raise ValueError("`workers` must be [min, max]")
+        return self
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        return (self.workers, self.workers) if isinstance(self.workers, int) else self.workers
+
+
+class Job(Section):
+    run_dir: Place
+    """A folder or an `s3://` URI for everything that the run writes."""
+    task: Task = "binary"
+    """Predict the probability of a click, or a number."""
+    data: Data
+    features: dict[str, Feature] = Field(min_length=1)
+    model: Model = Model()
+    train: Train = Train()
+    tables: Tables = Tables()
+    validation: Validation = Validation()
+    checkpoint: Checkpoints = Checkpoints()
+    log: Log = Log()
+    resources: Resources = Resources()
+
+    @field_validator("features")
+    @classmethod
+    def _fields_agree(cls, features: dict[str, Feature]) -> dict[str, Feature]:
+        check_fields(fields_of(features))
+        return features
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        fields = fields_of(self.features)
+        tables = [field.table for field in fields if field.table]
+        for name in self.tables.pin:
+            if name not in tables:
+                raise ValueError(f"tables.pin: no table {name!r}; {suggestion(name, tables)}")
+        if any(field.column.casefold() == self.data.label.casefold() for field in fields):
+            raise ValueError(f"features: {self.data.label!r} is the label, so it can't be a field")
+        if self.metric not in _METRICS[self.task]:
+            raise ValueError(f"validation.metric: a {self.task} task has no {self.metric}")
+        if self.task == "regression" and (self.data.positive or self.data.keep_negatives < 1):
+            raise ValueError("data.positive and data.keep_negatives don't apply to regression")
+        if self.model.init_from and self.train.warm_start:
+            raise ValueError("give model.init_from or train.warm_start, not both")
+        return self
+
+    @property
+    def metric(self) -> str:
+        return self.validation.metric or _METRICS[self.task][0]

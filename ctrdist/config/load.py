@@ -1,0 +1,151 @@
+"""A job file, the files it extends and `key=value` overrides, checked into a `Job`."""
+
+import os
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from ctrdist.config.job import Job
+from ctrdist.errors import JobError, suggestion
+
+Tree = dict[str, Any]
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice. `yes`, `no`, `on` and `off` stay text, as in YAML 1.2."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [str(key.value) for key, _ in node.value]
+        if len(set(keys)) < len(keys):
+            twice = next(key for key in keys if keys.count(key) > 1)
+            raise yaml.MarkedYAMLError(None, None, f"{twice!r} is given twice", node.start_mark)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+    def construct_boolean(self, node: yaml.ScalarNode) -> bool | str:
+        return {"true": True, "false": False}.get(node.value.lower(), str(node.value))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_boolean)
+
+
+def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
+    return check_job(read_tree(path, overrides), str(path))
+
+
+def read_tree(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Tree:
+    """The job's keys, merged but not yet checked."""
+    tree = _read(Path(path), ())
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise JobError(f"{override!r} is no override; write key=value, as in train.epochs=2")
+        tree = with_key(tree, key, _parse(text, override))
+    return tree
+
+
+def with_key(tree: Tree, key: str, value: Any) -> Tree:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return _merge(tree, value)
+
+
+def check_job(tree: Tree, origin: str) -> Job:
+    if isinstance(features := tree.get("features"), dict):  # `null` removes an inherited feature
+        tree = tree | {"features": {k: v for k, v in features.items() if v is not None}}
+    try:
+        return Job.model_validate(tree)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise JobError(f"{origin}: {_describe(first)}") from None
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    """Nested sections as dotted keys."""
+    flat: Tree = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def differing_keys(*jobs: Job) -> list[str]:
+    trees = [flatten(job.model_dump(mode="json")) for job in jobs]
+    keys = dict.fromkeys(key for tree in trees for key in tree)
+    differing = [key for key in keys if any(t.get(key) != trees[0].get(key) for t in trees)]
+    if not any(key.startswith("features.") for key in differing) and any(
+        list(job.features) != list(jobs[0].features) for job in jobs
+    ):
+        differing.append("features (their order)")
+    return differing
+
+
+def _read(path: Path, extenders: tuple[Path, ...]) -> Tree:
+    if path.resolve() in extenders:
+        raise JobError(f"{path} extends itself")
+    try:
+        tree = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise JobError(f"can't read the job file {path}: {error.strerror}") from None
+    if not isinstance(tree, dict):
+        raise JobError(f"{path}: a job file holds keys and values; this one has none")
+    if (base := tree.pop("extends", None)) is None:
+        return tree
+    return _merge(_read(path.parent / str(base), (*extenders, path.resolve())), tree)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise JobError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise JobError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _merge(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: _merge(base.get(key), value) for key, value in over.items()}
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    keys, section = _walk(problem["loc"])
+    key = ".".join(keys)
+    if problem["type"] == "extra_forbidden":
+        prefix = "".join(f"{part}." for part in keys[:-1])
+        hint = suggestion(keys[-1], section.model_fields).replace("mean '", f"mean '{prefix}")
+        return f"unknown key {key!r}; {hint}"
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
+    found = re.sub(r"(?<=://)[^/]*@", "", repr(problem["input"]))[:80]
+    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, but is {found}"
+
+
+def _walk(location: Iterable[str | int]) -> tuple[list[str], type[BaseModel]]:
+    """The job keys in pydantic's location, which also names union members, and their section."""
+    keys: list[str] = []
+    section: type[BaseModel] = Job
+    kind: Any = Job
+    for part in map(str, location):
+        if typing.get_origin(kind) is dict:
+            kind = typing.get_args(kind)[1]
+        elif inner := section_in(kind):
+            section = inner
+            kind = field.annotation if (field := section.model_fields.get(part)) else None
+        else:
+            break
+        keys.append(part)
+    return keys, section
+
+
+def section_in(kind: Any) -> type[BaseModel] | None:
+    """The section that a key of this type holds, if it holds one."""
+    members = (kind, *typing.get_args(kind))
+    return next((m for m in members if isinstance(m, type) and issubclass(m, BaseModel)), None)

@@ -1,0 +1,1 @@
+"""Raw files to packed batches: formats, encoder, shards and reading order."""

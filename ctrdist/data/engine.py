@@ -1,0 +1,19 @@
+"""How work on many files is spread out. `on_ray` has the engine for a cluster."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+Result = TypeVar("Result")
+
+
+class Engine(Protocol):
+    def __call__(
+        self, items: Sequence[Any], expand: Callable[[Any], Iterable[Any]], work: Callable[[Any], Result]
+    ) -> Iterator[Result]:
+        """The result of `work` on each thing that each item expands to, in any order."""
+
+
+def in_process(
+    items: Sequence[Any], expand: Callable[[Any], Iterable[Any]], work: Callable[[Any], Result]
+) -> Iterator[Result]:
+    return (work(thing) for item in items for thing in expand(item))

@@ -1,0 +1,114 @@
+"""From a value's text to its key, and from keys to rows. Stored data rests on these functions.
+
+A key is 64-bit FNV-1a with SplitMix64's finish, as a signed integer. 0 means "missing".
+"""
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+SKETCH_BITS = 10
+_U = np.uint64
+_TRUE, _FALSE = np.frombuffer(b"true", np.uint8), np.frombuffer(b"false", np.uint8)
+_kernel = numba.njit(cache=True, nogil=True)
+
+
+def text_keys(texts: pa.Array) -> np.ndarray:
+    """The key of each string. ` 7 `, `7.0` and `7` are one value, and so are `True` and `true`."""
+    if not len(texts):
+        return np.zeros(0, np.int64)
+    _, offsets, content = texts.buffers()
+    starts = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    arrays = starts, np.frombuffer(content or b"", np.uint8)
+    for array in arrays:
+        array.flags.writeable = False  # or numba compiles once for each combination
+    keys = _text_keys(*arrays)
+    return keys * texts.is_valid().to_numpy(False) if texts.null_count else keys
+
+
+@_kernel
+def _text_keys(starts: np.ndarray, content: np.ndarray) -> np.ndarray:
+    keys = np.zeros(len(starts) - 1, np.int64)
+    for row in range(len(keys)):
+        start, stop = starts[row], starts[row + 1]
+        while start < stop and content[start] <= 32:
+            start += 1
+        while start < stop and content[stop - 1] <= 32:
+            stop -= 1
+        if start == stop:
+            continue
+        lower = 0
+        if content[stop - 1] == 48:
+            stop = _without_zero_decimals(content, start, stop)
+        elif 4 <= stop - start <= 5 and _is_boolean(content, start, stop):
+            lower = 32
+        state = _U(0xCBF29CE484222325)
+        for i in range(start, stop):
+            state = (state ^ _U(content[_U(i)] | lower)) * _U(0x100000001B3)
+        keys[row] = np.int64(_mix(state)) or 1
+    return keys
+
+
+@_kernel
+def _without_zero_decimals(content: np.ndarray, start: int, stop: int) -> int:
+    point = stop - 1
+    while point > start and content[point] == 48:
+        point -= 1
+    if content[point] != 46 or point == start:
+        return stop
+    for i in range(start, point):
+        if not (48 <= content[i] <= 57 or (i == start and content[i] == 45)):
+            return stop
+    return point
+
+
+@_kernel
+def _is_boolean(content: np.ndarray, start: int, stop: int) -> bool:
+    word = _TRUE if stop - start == 4 else _FALSE
+    same = 0
+    for i in range(len(word)):
+        same += content[start + i] | 32 == word[i]
+    return same == len(word)
+
+
+@_kernel
+def _mix(state: np.uint64) -> np.uint64:
+    state = (state ^ (state >> _U(30))) * _U(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> _U(27))) * _U(0x94D049BB133111EB)
+    return state ^ (state >> _U(31))
+
+
+@_kernel
+def hashed_ids(keys: np.ndarray, rows: int) -> np.ndarray:
+    """Row 0 for a missing value, and one of the others for any other."""
+    ids = np.zeros(len(keys), np.int32)
+    for i in range(len(keys)):
+        if keys[i]:
+            ids[i] = _U(1) + ((_U(keys[i]) >> _U(32)) * _U(rows - 1) >> _U(32))
+    return ids
+
+
+@_kernel
+def crossed_keys(keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    crossed = np.empty_like(keys)
+    for i in range(len(keys)):
+        crossed[i] = np.int64(_mix(_U(keys[i]) + _U(ids[i]) + _U(0x9E3779B97F4A7C15))) or 1
+    return crossed
+
+
+@_kernel
+def sketch(keys: np.ndarray) -> np.ndarray:
+    """HyperLogLog registers. The sketch of two sets is the maximum of theirs."""
+    least = np.full(2**SKETCH_BITS, _U(1) << _U(64 - SKETCH_BITS))
+    for key in keys:
+        if key:
+            register = key & (2**SKETCH_BITS - 1)
+            least[register] = min(least[register], _U(key) >> _U(SKETCH_BITS))
+    return (64 - SKETCH_BITS - np.floor(np.log2(least + 0.5))).astype(np.uint8)
+
+
+def distinct(registers: np.ndarray) -> int:
+    """How many keys a sketch has seen, within about 3%."""
+    size, empty = len(registers), int((registers == 0).sum())
+    estimate = 0.7213 / (1 + 1.079 / size) * size**2 / np.exp2(-registers.astype(float)).sum()
+    return round(size * np.log(size / empty) if empty and estimate < 2.5 * size else estimate)

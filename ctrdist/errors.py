@@ -1,0 +1,29 @@
+"""The faults that a user is told of in one plain message."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JobError(Exception):
+    """The job or its data is wrong, so trying again can't help. The command exits with 2."""
+
+
+class RunError(Exception):
+    """The job is sound, but the machines or their storage failed it. The command exits with 1."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: its nearest spelling, or else the choices."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"did you mean {by_lower[nearest[0]]!r}?"
+    shown = list(by_lower.values())
+    return f"the choices are {', '.join(shown[:45])}{', …' if len(shown) > 45 else ''}"
+
+
+def check_version(what: str, found: object, newest: int) -> None:
+    """Refuses a stored format that this release can't know."""
+    if not isinstance(found, int) or found > newest:
+        raise JobError(
+            f"{what} has format version {found}, and this ctrdist reads up to {newest}; upgrade it"
+        )

@@ -1,0 +1,1 @@
+"""Layers and heads: tensors in, logits out."""

@@ -1,0 +1,1 @@
+"""What one worker does from start to end, and the run folder."""

@@ -1,0 +1,1 @@
+"""Tables and their sharding, optimizers, the step and metrics."""
