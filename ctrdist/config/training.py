@@ -55,7 +55,7 @@ class Tables(Section):
     lr: PositiveFloat = 0.01
     """The learning rate of sharded tables."""
     l2: NonNegativeFloat = 0
-    """λ of λ/2·‖row‖²: on every row of a replicated table, on a step's rows of a sharded one."""
+    """λ of λ/2·‖row‖² on every row. For sharded tables it costs a pass over them each step."""
     replicate_up_to: NonNegativeInt = 0
     """Tables of at most so many rows are copied to each worker and use `train.optimizer`."""
     replicated_lr: PositiveFloat | None = None
@@ -69,13 +69,18 @@ class Tables(Section):
 
     @model_validator(mode="after")
     def _same_maths_under_any_plan(self) -> Self:
-        by_column = any("column" in kind for kind in (self.sharding, *self.pin.values()))
-        if by_column and self.optimizer == "rowwise_adagrad":
+        if self.l2 and self.dtype == "fp16":
+            raise ValueError("the steps of `l2` are too small for fp16 tables")
+        if any("column" in kind for kind in self.kinds) and self.optimizer == "rowwise_adagrad":
             raise ValueError(
                 "rowwise_adagrad would keep a state for each column shard, and so learn "
                 "differently; shard by table or row, or use adagrad"
             )
         return self
+
+    @property
+    def kinds(self) -> set[str]:
+        return {self.sharding, *self.pin.values()}
 
 
 class Validation(Section):

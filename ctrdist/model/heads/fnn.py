@@ -1,0 +1,18 @@
+"""Zhang, Du and Wang, "Deep Learning over Multi-field Categorical Data", 2016."""
+
+import torch
+from torch import Tensor, nn
+
+from ctrdist.config.model import Model
+from ctrdist.model.fields import Fields, Shape
+from ctrdist.model.layers import MLP
+
+
+class FNN(nn.Module):
+    def __init__(self, model: Model, shape: Shape) -> None:
+        super().__init__()
+        self.mlp = MLP(shape.flat + shape.fields, model.mlp, 1)
+
+    def forward(self, fields: Fields) -> Tensor:
+        z = torch.cat([fields.weights[:, :, None], fields.vectors], 2)
+        return self.mlp(z.flatten(1)).squeeze(1)

@@ -1,0 +1,82 @@
+"""Qu et al., "Product-based Neural Networks for User Response Prediction", 2016.
+
+IPNN, OPNN and PNN differ in the products that they add to the MLP's first layer.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ctrdist.config.model import Model
+from ctrdist.errors import JobError
+from ctrdist.model.fields import Fields, Shape
+from ctrdist.model.layers import MLP, glorot, inner_products, outer_products, pair_count
+
+MAX_PRODUCTS = 2**16
+
+
+class PNN(nn.Module):
+    reads = ("vectors",)
+
+    def __init__(self, model: Model, shape: Shape) -> None:
+        super().__init__()
+        inner = PairwiseInner if model.inner == "pairwise" else FactorisedInner
+        outer = PairwiseOuter if model.outer == "pairwise" else SumPooledOuter
+        kinds = {"ipnn": [inner], "opnn": [outer], "pnn": [inner, outer]}[model.name]
+        self.products = nn.ModuleList(kind(shape, model.mlp.widths[0]) for kind in kinds)
+        self.mlp = MLP(shape.flat, model.mlp, 1)
+
+    def forward(self, fields: Fields) -> Tensor:
+        first, *others = (product(fields) for product in self.products)
+        return self.mlp(fields, sum(others, first)).squeeze(1)
+
+
+class PairwiseInner(nn.Module):
+    def __init__(self, shape: Shape, units: int) -> None:
+        super().__init__()
+        self.linear = _over(pair_count(shape.fields), units, "model.inner: factorised")
+
+    def forward(self, fields: Fields) -> Tensor:
+        return self.linear(inner_products(fields.vectors))
+
+
+class FactorisedInner(nn.Module):
+    """Unit n gets ‖Σ_i θ_ni e_i‖²."""
+
+    def __init__(self, shape: Shape, units: int) -> None:
+        super().__init__()
+        self.theta = nn.Parameter(torch.randn(shape.fields, units) / shape.fields**0.5)
+
+    def forward(self, fields: Fields) -> Tensor:
+        return (fields.vectors.transpose(1, 2) @ self.theta).square().sum(1)
+
+
+class PairwiseOuter(nn.Module):
+    def __init__(self, shape: Shape, units: int) -> None:
+        super().__init__()
+        self.linear = _over(pair_count(shape.fields) * shape.dim**2, units, "model.outer: sum_pooled")
+
+    def forward(self, fields: Fields) -> Tensor:
+        return self.linear(outer_products(fields.vectors))
+
+
+class SumPooledOuter(nn.Module):
+    """f fᵀ, with f = Σ_i e_i."""
+
+    def __init__(self, shape: Shape, units: int) -> None:
+        super().__init__()
+        self.linear = _over(shape.dim**2, units, "a smaller model.dim")
+
+    def forward(self, fields: Fields) -> Tensor:
+        f = fields.sums()[:, : fields.dim]
+        return self.linear((f[:, :, None] * f[:, None, :]).flatten(1))
+
+
+def _over(products: int, units: int, advice: str) -> nn.Linear:
+    if not products:
+        raise JobError("model: pairwise products need two or more fields")
+    if products > MAX_PRODUCTS:
+        raise JobError(
+            f"model: {products:,} products would feed the MLP, and the limit is "
+            f"{MAX_PRODUCTS:,}; use {advice}"
+        )
+    return glorot(products, units, bias=False)

@@ -1,0 +1,79 @@
+"""The parts that models share."""
+
+import torch
+from torch import Tensor, nn
+
+from ctrdist.config import model as config
+from ctrdist.model.fields import Fields
+
+_ACTIVATIONS = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """A lone row, as the end of an epoch may leave a worker, gets the running statistics."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        training = self.training and x.shape[0] > 1
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training)
+
+
+class MLP(nn.Module):
+    """Hidden layers, and a linear output if `outputs` is given."""
+
+    def __init__(self, inputs: int, settings: config.MLP, outputs: int | None = None) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for width in settings.widths:
+            layers.append(glorot(inputs, width, bias=not settings.batch_norm))
+            layers += [BatchNorm(width)] if settings.batch_norm else []
+            layers.append(_ACTIVATIONS[settings.activation]())
+            layers += [nn.Dropout(settings.dropout)] if settings.dropout else []
+            inputs = width
+        layers += [glorot(inputs, outputs)] if outputs else []
+        first, *rest = layers
+        assert isinstance(first, nn.Linear)
+        self.first, self.rest = first, nn.Sequential(*rest)
+
+    def forward(self, x: Tensor | Fields, extra: Tensor | None = None) -> Tensor:
+        """Fields stand for their vectors, side by side. `extra` is added to the first layer."""
+        x = x.through(self.first) if isinstance(x, Fields) else self.first(x)
+        return self.rest(x if extra is None else x + extra)
+
+
+def glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.xavier_normal_(layer.weight)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def first_order(fields: Fields) -> Tensor:
+    """Σ_i w_i: [batch]"""
+    return fields.sums()[:, fields.dim]
+
+
+def factorization_machine(fields: Fields) -> Tensor:
+    """Σ_i w_i + Σ_{i<j} ⟨e_i, e_j⟩, in linear time: [batch]"""
+    sums, dim = fields.sums(), fields.dim
+    return sums[:, dim] + 0.5 * (sums * sums - fields.sums(2))[:, :dim].sum(1)
+
+
+def inner_products(e: Tensor) -> Tensor:
+    """Every ⟨e_i, e_j⟩ with i < j: [batch, fields, dim] → [batch, pairs]"""
+    i, j = pairs(e)
+    return (e @ e.transpose(1, 2)).flatten(1).index_select(1, i * e.shape[1] + j)
+
+
+def outer_products(e: Tensor) -> Tensor:
+    """Every e_i e_jᵀ with i < j: [batch, fields, dim] → [batch, pairs · dim²]"""
+    i, j = pairs(e)
+    return (e[:, i, :, None] * e[:, j, None, :]).flatten(1)
+
+
+def pairs(e: Tensor) -> Tensor:
+    return torch.triu_indices(e.shape[1], e.shape[1], 1, device=e.device)
+
+
+def pair_count(fields: int) -> int:
+    return fields * (fields - 1) // 2

@@ -1,0 +1,75 @@
+"""Batches on their way to the step: copied to the device, and their ids sent to the tables' owners.
+
+These are the stages of TorchRec's `TrainPipelineSparseDist`, which itself can't be used because it
+owns the backward pass. On CUDA they run on a side stream, two batches ahead.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+
+from ctrdist.data.batch import Batch
+from ctrdist.train.clock import Clock
+from ctrdist.train.tables import Tables
+
+T = TypeVar("T")
+
+
+class Fed(NamedTuple):
+    context: Any
+    ids: Any
+    """Those that this worker's shards must look up."""
+    numbers: Tensor
+    labels: Tensor
+    weights: Tensor | None
+
+
+def feed(batches: Iterable[Batch], tables: Tables, clock: Clock) -> Iterator[Fed]:
+    device, lookups = tables.device, len(tables.keys)
+    side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    ones: dict[int, Tensor] = {}
+
+    def copy(array: np.ndarray | None) -> Any:
+        if array is None:
+            return None
+        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+        return tensor.pin_memory().to(device, non_blocking=True) if side else tensor
+
+    def send_sizes(batch: Batch) -> Fed:
+        clock.lap("data")
+        count = len(batch.ids)
+        with torch.cuda.stream(side):
+            if batch.lengths is None:
+                if count not in ones:
+                    ones[count] = torch.ones(count, dtype=torch.int32, device=device)
+                lengths, per_key = ones[count], [count // lookups] * lookups
+            else:
+                lengths, per_key = copy(batch.lengths), batch.lengths.reshape(lookups, -1).sum(1).tolist()
+            ids = KeyedJaggedTensor(tables.keys, copy(batch.ids), copy(batch.values), lengths, length_per_key=per_key)
+            numbers = copy(batch.numbers).view(len(batch.labels), len(tables.layout.numbers))
+            context = tables.collection.create_context()
+            return Fed(context, tables.collection.input_dist(context, ids), numbers, copy(batch.labels), copy(batch.weights))
+
+    def advance(fed: Fed) -> Fed:
+        with torch.cuda.stream(side):
+            fed = fed._replace(ids=fed.ids.wait())
+        clock.lap("exchange")
+        return fed
+
+    for fed in map(advance, _ahead(map(advance, _ahead(map(send_sizes, batches))))):
+        if side:
+            torch.cuda.current_stream().wait_stream(side)
+            for part in fed:
+                if part is not None:
+                    part.record_stream(torch.cuda.current_stream())
+        yield fed
+
+
+def _ahead(items: Iterator[T]) -> Iterator[T]:
+    """Each item, once the one after it is made."""
+    return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])) if item is not None)

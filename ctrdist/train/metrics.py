@@ -1,0 +1,105 @@
+"""Metrics from sums of a fixed size, so that they are right over any rows and any workers."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ctrdist.config.job import Task
+
+BINS = 2**18
+"""Of asinh(logit), from −4 to 4. Logits within about 3e-5 of each other count as tied."""
+
+
+class Metrics:
+    def __init__(self, task: Task, device: torch.device | None = None) -> None:
+        self.binary = task == "binary"
+        self.state = torch.zeros(7 + 2 * BINS * self.binary, dtype=torch.float64, device=device)
+        """Seven sums, then the weight of each bin's negatives and positives."""
+
+    def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        broken = ~logits.isfinite()
+        logits, labels = logits.double().nan_to_num(0, 0, 0), labels.double()
+        weights = torch.ones_like(labels) if weights is None else weights.double()
+        if self.binary:
+            losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+            terms = [losses, (logits > 0) == labels, logits.sigmoid()]
+            bins = ((logits.asinh() + 4) * (BINS / 8)).clamp(0, BINS - 1).long()
+            self.state[7:].index_add_(0, bins + BINS * labels.long(), weights)
+        else:
+            terms = [(logits - labels).square(), (logits - labels).abs(), logits]
+        weighted = [term * weights for term in (*terms, labels)]
+        self.state[:7] += torch.stack([torch.ones_like(labels), broken, weights, *weighted]).sum(1)
+
+    def join_workers(self) -> None:
+        dist.all_reduce(self.state)
+
+    def result(self) -> dict[str, Any]:
+        """A metric that the rows leave undefined is None, and `undefined` says why."""
+        rows, broken, weight, loss, second, scores, labels = self.state[:7].tolist()
+        names = ["auc", "logloss", "gini", "accuracy", "normalised_entropy", "calibration"]
+        found: dict[str, float] = {}
+        if broken:
+            reason = f"{broken:,.0f} rows got a score that is not finite"
+        elif not weight:
+            reason = "no row has any weight"
+        elif self.binary:
+            negatives, positives = self.histogram()
+            reason = "no row is " + ("negative" if positives.any() else "positive")
+            found = {"logloss": loss / weight, "accuracy": second / weight}
+            if positives.any():
+                found["calibration"] = scores / labels
+            if positives.any() and negatives.any():
+                auc, p = area_under_curve(negatives, positives), labels / weight
+                entropy = -p * math.log(p) - (1 - p) * math.log1p(-p)
+                found |= {"auc": auc, "gini": 2 * auc - 1, "normalised_entropy": loss / weight / entropy}
+        else:
+            reason, found = "", {"rmse": math.sqrt(loss / weight), "mae": second / weight}
+        names = names if self.binary else ["rmse", "mae"]
+        undefined = {name: reason for name in names if name not in found}
+        result = {"rows": int(rows), **{name: found.get(name) for name in names}}
+        return result | ({"undefined": undefined} if undefined else {})
+
+    def histogram(self) -> np.ndarray:
+        """[negatives and positives, bins]"""
+        return self.state[7:].view(2, -1).cpu().numpy()
+
+    def auc_interval(self) -> list[float] | None:
+        """DeLong's 95% interval. A weight counts as that many rows."""
+        negatives, positives = self.histogram()
+        if min(negatives.sum(), positives.sum()) <= 1:
+            return None
+        auc = area_under_curve(negatives, positives)
+        variance = sum(
+            np.average((_share_below(other) - mean) ** 2, weights=own) / (own.sum() - 1)
+            for own, other, mean in ((positives, negatives, auc), (negatives, positives, 1 - auc))
+        )
+        return [max(auc - 1.96 * variance**0.5, 0), min(auc + 1.96 * variance**0.5, 1)]
+
+    def curves(self) -> dict[str, list[list[float]]]:
+        """Points of the ROC curve, and (mean score, positive rate) in twenty bins of equal weight."""
+        if not self.binary or not self.histogram().any(1).all():
+            return {}
+        counts = self.histogram()
+        weight = counts.sum(0)
+        place = _share_below(weight)
+        roc = [np.bincount((place * 200).astype(int), c, 201)[::-1].cumsum() / c.sum() for c in counts]
+        scores = 1 / (1 + np.exp(-np.sinh((np.arange(BINS) + 0.5) * (8 / BINS) - 4)))
+        total, *sums = (np.bincount((place * 20).astype(int), w) for w in (weight, scores * weight, counts[1]))
+        return {
+            "roc": [[0.0, *rates.round(5).tolist()] for rates in roc],
+            "calibration": [(s[total > 0] / total[total > 0]).tolist() for s in sums],
+        }
+
+
+def area_under_curve(negatives: np.ndarray, positives: np.ndarray) -> float:
+    """From the weight of each kind at each score, in rising order."""
+    return float(np.average(_share_below(negatives), weights=positives))
+
+
+def _share_below(weights: np.ndarray) -> np.ndarray:
+    return (weights.cumsum() - weights / 2) / weights.sum()

@@ -1,0 +1,20 @@
+"""How far a run has come: all of its state that is not in a tensor."""
+
+from dataclasses import dataclass
+
+from ctrdist.config.job import Job
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    """Steps taken. The reading order, the schedule and the random state all follow from it."""
+    rate_cut: float = 1
+    """What plateaus have multiplied the rates by."""
+    best: float | None = None
+    best_step: int | None = None
+    since_best: int = 0
+
+    def finished(self, job: Job, epoch_steps: int) -> bool:
+        patience = job.validation.patience
+        return self.step >= epoch_steps * job.train.epochs or bool(patience and self.since_best >= patience)

@@ -1,0 +1,77 @@
+"""Whether this installation can train, and with what arithmetic."""
+
+import shutil
+import sys
+from importlib import metadata
+
+import torch
+
+from ctrdist.config.job import Job
+from ctrdist.errors import JobError, RunError
+
+SUPPORTED = {"2.13": ("1.8.0", "1.8.0"), "2.11": ("1.6.0", "1.6.1")}
+"""For each torch: the FBGEMM and the TorchRec that go with it."""
+COMPILE_FROM_ROWS = 5_000_000
+
+
+def installed() -> dict[str, str | None]:
+    def version(name: str) -> str | None:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            return None
+
+    names = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec", "ray", "pyarrow")
+    return {name: version(name) for name in names}
+
+
+def check_versions(found: dict[str, str | None], cuda: bool, where: str = "this machine") -> None:
+    """Looks at versions alone: importing a wrong pair ends in a linker error."""
+
+    def minor(version: str | None) -> str:
+        return ".".join((version or "").split(".")[:2])
+
+    series = minor(found["torch"]) if minor(found["torch"]) in SUPPORTED else next(iter(SUPPORTED))
+    fbgemm, torchrec = SUPPORTED[series]
+    build, other = ("fbgemm-gpu", "fbgemm-gpu-cpu") if cuda else ("fbgemm-gpu-cpu", "fbgemm-gpu")
+    wanted = {"torch": f"{series}.0", build: fbgemm, "torchrec": torchrec}
+    wrong = [name for name, version in wanted.items() if minor(found[name]) != minor(version)]
+    if not wrong and not found[other]:
+        return
+    pip = f"{sys.executable if where == 'this machine' else 'python'} -m pip"
+    commands = [f"{pip} uninstall -y {build} {other}"] if found[other] else []
+    extras = " iopath pyre-extensions tensordict torchmetrics==1.0.3" * (not found["torchrec"])
+    commands.append(f"{pip} install torch=={series}.0 {build}=={fbgemm}{extras}")
+    commands.append(f"{pip} install --no-deps torchrec=={torchrec}")
+    has = ", ".join(f"{name} {found[name] or 'missing'}" for name in (*wanted, other) if name != other or found[name])
+    needs = ", ".join(f"{name} {version}" for name, version in wanted.items())
+    raise RunError(f"{where} has {has}, but training needs {needs}. Run:\n  {' && '.join(commands)}")
+
+
+def has_driver() -> bool:
+    """The CUDA build of FBGEMM can be imported only where there is an NVIDIA driver."""
+    return torch.cuda.is_available()
+
+
+def check_device(job: Job, device: str) -> None:
+    if device == "cpu" and job.tables.optimizer == "adam":
+        raise JobError(
+            "tables.optimizer: fused adam needs CUDA; on CPU the choices are rowwise_adagrad, "
+            "adagrad and sgd, or replicate the tables (tables.replicate_up_to)"
+        )
+    if device == "cpu" and any(kind.startswith("table_") and kind != "table_wise" for kind in job.tables.kinds):
+        raise JobError("tables: table_row_wise and table_column_wise sharding need CUDA")
+
+
+def uses_bf16(job: Job, device: torch.device) -> bool:
+    if job.train.precision != "auto":
+        return job.train.precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def compiles(job: Job, rows: int) -> bool:
+    """Compiling takes about half a minute when its cache is cold, which a short run can't win back."""
+    wanted = rows >= COMPILE_FROM_ROWS if job.train.compile == "auto" else job.train.compile
+    return bool(wanted and shutil.which("g++"))
