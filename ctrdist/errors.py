@@ -8,8 +8,16 @@ class JobError(Exception):
     """The job or its data is wrong, so trying again can't help. The command exits with 2."""
 
 
+class Damaged(JobError):
+    """A stored file is not what was written."""
+
+
 class RunError(Exception):
     """The job is sound, but the machines or their storage failed it. The command exits with 1."""
+
+
+class Stopped(RunError):
+    """The run was asked to stop, and did."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

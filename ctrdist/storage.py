@@ -6,6 +6,7 @@ import glob
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -145,6 +146,9 @@ def writing(uri: str, durable: bool = True) -> Iterator[BinaryIO]:
                     file.flush()
                     os.fsync(file.fileno())
             os.replace(draft, path)
+            if durable:
+                os.fsync(entries := os.open(folder, os.O_RDONLY))
+                os.close(entries)
         else:
             with system.open_output_stream(draft, compression=None) as file:
                 yield file
@@ -163,6 +167,16 @@ def write(uri: str, content: bytes, durable: bool = True) -> None:
 
 def write_json(uri: str, content: Any, durable: bool = True) -> None:
     write(uri, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode(), durable)
+
+
+def copy(source: str, target: str) -> None:
+    """Copies a folder's files into another."""
+    source_system, source_path = resolve(source)
+    for info in source_system.get_file_info(fs.FileSelector(source_path, recursive=True)):
+        if info.is_file:
+            name = info.path.removeprefix(source_path)
+            with open_file(source + name) as file, writing(target + name, durable=False) as out:
+                shutil.copyfileobj(file, out, 2**23)
 
 
 def remove(uri: str) -> None:

@@ -17,6 +17,7 @@ from ctrdist.config.features import Feature, check_fields, fields_of
 from ctrdist.config.model import Model
 from ctrdist.config.section import Place, Section
 from ctrdist.config.training import Tables, Train, Validation
+from ctrdist.config.tune import Tune
 from ctrdist.errors import suggestion
 
 Task = Literal["binary", "regression"]
@@ -96,6 +97,7 @@ class Job(Section):
     checkpoint: Checkpoints = Checkpoints()
     log: Log = Log()
     resources: Resources = Resources()
+    tune: Tune | None = None
 
     @field_validator("features")
     @classmethod
@@ -118,6 +120,8 @@ class Job(Section):
             raise ValueError("data.positive and data.keep_negatives don't apply to regression")
         if self.model.init_from and self.train.warm_start:
             raise ValueError("give model.init_from or train.warm_start, not both")
+        if self.model.name == "fnn" and not (self.model.init_from or self.train.warm_start):
+            raise ValueError("model.init_from: fnn starts from a trained fm; name its run_dir")
         return self
 
     @property

@@ -64,11 +64,18 @@ def check_job(tree: Tree, origin: str) -> Job:
         raise JobError(f"{origin}: {_describe(first)}") from None
 
 
+def job_text(job: Job) -> str:
+    """A job file that stands alone."""
+    return yaml.safe_dump(job.model_dump(mode="json", exclude_defaults=True), sort_keys=False)
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """Nested sections as dotted keys."""
     flat: Tree = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
     return flat
 
 

@@ -33,7 +33,9 @@ class Batch(NamedTuple):
     weights: np.ndarray | None
 
 
-def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int], size: int) -> Iterator[Batch]:
+def pack(
+    table: pa.Table | None, layout: Layout, counts: Iterable[int], size: int
+) -> Iterator[Batch]:
     """Encoded rows as batches of these many rows, each padded to `size`."""
     flat: dict[str, np.ndarray] = {}
     offsets: dict[int, np.ndarray] = {}
@@ -59,9 +61,17 @@ def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int], size: in
             lengths = lengths.ravel()
         if layout.valued:
             values = np.concatenate(
-                [flat[f"value{i}"][spans[i]] if f"value{i}" in flat else np.ones(len(ids[i]), np.float32) for i in lookups]
+                [
+                    flat[f"value{i}"][spans[i]]
+                    if f"value{i}" in flat
+                    else np.ones(len(ids[i]), np.float32)
+                    for i in lookups
+                ]
             )
-        labels, weights = flat.get("label", nothing)[rows], flat["weight"][rows] if "weight" in flat else None
+        labels, weights = (
+            flat.get("label", nothing)[rows],
+            flat["weight"][rows] if "weight" in flat else None,
+        )
         yield Batch(np.concatenate(ids), lengths, values, numbers[rows].ravel(), labels, weights)
 
 
@@ -83,7 +93,9 @@ class Reading:
 
     def read(self, round: int) -> list[Batch]:
         units, rows, counts = self.order.read(round, self.rank, self.world)
-        table = read_units((self.shards[s], group) for s, group in units).take(rows) if units else None
+        table = (
+            read_units((self.shards[s], group) for s, group in units).take(rows) if units else None
+        )
         batches = pack(table, self.layout, counts, self.order.share(self.world))
         numbered = enumerate(batches, self.order.first_step(round))
         return [batch for step, batch in numbered if step in self.steps]

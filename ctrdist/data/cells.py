@@ -126,7 +126,10 @@ def bag(raw: Raw, column: str, feature: Feature, missing: tuple[str, ...]) -> Ke
     assert rows is not None
     if feature.value_separator:
         pairs = pc.split_pattern(texts(items), feature.value_separator, max_splits=1, reverse=True)
-        starts, paired = pairs.offsets.to_numpy()[:-1], pc.list_value_length(pairs).to_numpy(False) > 1
+        starts, paired = (
+            pairs.offsets.to_numpy()[:-1],
+            pc.list_value_length(pairs).to_numpy(False) > 1,
+        )
         given = pc.if_else(paired, pairs.values.take(starts + paired), "1")
         items, values = items.holding(pairs.values.take(starts)), numbers(items.holding(given))
     elif feature.values:
@@ -170,7 +173,9 @@ def _items(cells: Cells, separator: str) -> Cells:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return any(check(kind) for check in (types.is_list, types.is_large_list, types.is_fixed_size_list))
+    return any(
+        check(kind) for check in (types.is_list, types.is_large_list, types.is_fixed_size_list)
+    )
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -180,7 +185,11 @@ def _plain(array: pa.Array) -> pa.Array:
 def label_word(text: str) -> str:
     """A label as it is compared: `1.0` is `1`, and letter case doesn't count."""
     whole, point, decimals = text.strip().casefold().partition(".")
-    return whole if whole.lstrip("+-").isdigit() and not decimals.strip("0") else whole + point + decimals
+    return (
+        whole
+        if whole.lstrip("+-").isdigit() and not decimals.strip("0")
+        else whole + point + decimals
+    )
 
 
 def binary_labels(cells: Cells, data: Data) -> np.ndarray:

@@ -50,7 +50,9 @@ def vocabularies(
     ranges, finished, level = [sorted(files)], [], 0
     while ranges:
         level += 1
-        merges = [m for i, files in enumerate(ranges) for m in _plan(files, f"{folder}/{level}-{i}")]
+        merges = [
+            m for i, files in enumerate(ranges) for m in _plan(files, f"{folder}/{level}-{i}")
+        ]
         unfinished: dict[int, list[Counts]] = {}
         for counts, last in engine(merges, lambda merge: [merge], work):
             (finished if last else unfinished.setdefault(counts.low, [])).append(counts)
@@ -67,7 +69,11 @@ def _plan(files: Sequence[Counts], name: str) -> list[_Merge]:
     low, width = files[0].low, files[0].high + 1 - files[0].low
     edges = [low + width * part // parts for part in range(parts + 1)]
     return [
-        _Merge(group, Counts(f"{name}-{i}-{part}.parquet", 0, edges[part], edges[part + 1] - 1), len(groups) == 1)
+        _Merge(
+            group,
+            Counts(f"{name}-{i}-{part}.parquet", 0, edges[part], edges[part + 1] - 1),
+            len(groups) == 1,
+        )
         for i, group in enumerate(groups)
         for part in range(parts)
     ]

@@ -56,14 +56,18 @@ def sparse_format(lines: Sequence[str]) -> str | None:
     return None
 
 
-def split_lines(uri: str, lines: Sequence[str], delimiter: str | None) -> tuple[str, list[list[str]]]:
+def split_lines(
+    uri: str, lines: Sequence[str], delimiter: str | None
+) -> tuple[str, list[list[str]]]:
     """The delimiter under which most lines have one width, and the lines' cells."""
 
     def cells(delimiter: str) -> list[list[str]]:
         return [[c.strip() for c in next(csv.reader([s], delimiter=delimiter), [])] for s in lines]
 
     def agreeing(delimiter: str) -> int:
-        return max(Counter(len(row) for row in cells(delimiter) if len(row) > 1).values(), default=0)
+        return max(
+            Counter(len(row) for row in cells(delimiter) if len(row) > 1).values(), default=0
+        )
 
     delimiter = delimiter or max("\t,;|", key=agreeing)
     rows = cells(delimiter)

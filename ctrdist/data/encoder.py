@@ -50,19 +50,23 @@ class Layout:
         return any(lookup.valued for lookup in self.lookups)
 
 
-def layout_of(job: Job, rows: Mapping[str, int]) -> Layout:
-    """`rows` gives the size of each table that is not hashed."""
+def layout_of(job: Job, rows: Mapping[str, int] | None = None) -> Layout:
+    """`rows` gives the size of each table that is not hashed; until they are counted, 0."""
     fields = _in_order(job)
     lookups = []
     for field in fields:
         feature, slots = field.feature, field.feature.pooling == "slots"
         valued = bool(feature.values or feature.value_separator) or feature.pooling != "sum"
-        names = [f"{field.name}[{i}]" for i in range(feature.max_length or 0)] if slots else [field.name]
+        names = (
+            [f"{field.name}[{i}]" for i in range(feature.max_length or 0)]
+            if slots
+            else [field.name]
+        )
         if field.table:
             wide = feature.kind == "cross"
             lookups += [Lookup(name, field.name, field.table, valued, wide) for name in names]
     numbers = tuple(field.name for field in fields if not field.table)
-    tables = {field.table: field.hash_size or rows[field.table] for field in fields if field.table}
+    tables = {f.table: f.hash_size or (rows[f.table] if rows else 0) for f in fields if f.table}
     return Layout(tuple(lookups), numbers, tables)
 
 
@@ -74,13 +78,21 @@ class Encoder:
     def __init__(self, job: Job, fitted: Mapping[str, np.ndarray]) -> None:
         """`fitted` has each `vocabulary/TABLE` (sorted keys), `bounds/FIELD` and `moments/FIELD`."""
         self.job, self.fitted, self.fields = job, dict(fitted), _in_order(job)
-        needed = (c for f in self.fields if f.feature.kind != "cross" for c in (f.column, f.feature.values))
+        needed = (
+            c
+            for f in self.fields
+            if f.feature.kind != "cross"
+            for c in (f.column, f.feature.values)
+        )
         self.columns = [column for column in dict.fromkeys(needed) if column]
 
     @functools.cached_property
     def layout(self) -> Layout:
         rows = {
-            field.table: 2 + len(self.fitted[f"vocabulary/{field.table}"] if field.counted else self._bounds(field))
+            field.table: 2
+            + len(
+                self.fitted[f"vocabulary/{field.table}"] if field.counted else self._bounds(field)
+            )
             for field in self.fields
             if field.table and not field.hash_size
         }
@@ -89,7 +101,9 @@ class Encoder:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for encoders that give equal ids."""
-        features = [(name, f.model_dump(exclude_defaults=True)) for name, f in self.job.features.items()]
+        features = [
+            (name, f.model_dump(exclude_defaults=True)) for name, f in self.job.features.items()
+        ]
         digest = hashlib.sha256(repr((features, self.job.data.missing)).encode())
         for name in sorted(self.fitted):
             digest.update(np.ascontiguousarray(self.fitted[name]).data)

@@ -8,7 +8,10 @@ Result = TypeVar("Result")
 
 class Engine(Protocol):
     def __call__(
-        self, items: Sequence[Any], expand: Callable[[Any], Iterable[Any]], work: Callable[[Any], Result]
+        self,
+        items: Sequence[Any],
+        expand: Callable[[Any], Iterable[Any]],
+        work: Callable[[Any], Result],
     ) -> Iterator[Result]:
         """The result of `work` on each thing that each item expands to, in any order."""
 

@@ -53,11 +53,16 @@ def split_rows(examples: Examples, job: Job, source: str) -> dict[str, np.ndarra
     if split.column:
         times = cells.times(cells.cells(raw, split.column))
         valid, test = (
-            times >= (np.inf if start is None else start) for start in (split.valid_from, split.test_from)
+            times >= (np.inf if start is None else start)
+            for start in (split.valid_from, split.test_from)
         )
     else:
         draws = random.random(len(raw.lines))
         valid, test = draws < split.valid + split.test, draws < split.test
     kept = (examples.labels == 1) | (random.random(len(raw.lines)) < job.data.keep_negatives)
     masks = {"train": ~valid & ~test & kept, "valid": valid & ~test, "test": test}
-    return {name: mask & raw.good for name, mask in masks.items() if name == "train" or split.makes(name)}
+    return {
+        name: mask & raw.good
+        for name, mask in masks.items()
+        if name == "train" or split.makes(name)
+    }

@@ -56,7 +56,9 @@ class Order:
         """The most rows of a batch that one worker gets."""
         return -(-self.batch_size // world)
 
-    def read(self, round: int, rank: int, world: int) -> tuple[list[tuple[int, int]], np.ndarray, list[int]]:
+    def read(
+        self, round: int, rank: int, world: int
+    ) -> tuple[list[tuple[int, int]], np.ndarray, list[int]]:
         """A worker's part of a round: the (shard, row group)s to read, which of their rows to
         take, and how many of those go to each step."""
         epoch, round = divmod(round, self.rounds)
@@ -64,9 +66,13 @@ class Order:
         positions, counts = grid[grid >= 0], (grid >= 0).sum(1).tolist()
         if not len(positions):
             return [], positions, counts
-        shards, groups, starts = _units(self.shard_rows, (self.seed, epoch) if self.shuffle else None)
+        shards, groups, starts = _units(
+            self.shard_rows, (self.seed, epoch) if self.shuffle else None
+        )
         first, last = np.searchsorted(starts, [positions.min(), positions.max()], "right") - 1
-        units = zip(shards[first : last + 1].tolist(), groups[first : last + 1].tolist(), strict=True)
+        units = zip(
+            shards[first : last + 1].tolist(), groups[first : last + 1].tolist(), strict=True
+        )
         return list(units), positions - starts[first], counts
 
     def _grid(self, epoch: int, round: int, rank: int, world: int) -> np.ndarray:

@@ -48,7 +48,9 @@ class Raw:
         for row in rows[self.good[rows]]:
             value = self.columns[column][row].as_py()
             text = "" if value is None else str(value)[:200]
-            self.bad.append(BadRow(int(self.lines[row]), self.chunk.uri, column, text, problem, unit))
+            self.bad.append(
+                BadRow(int(self.lines[row]), self.chunk.uri, column, text, problem, unit)
+            )
         self.good[rows] = False
 
     def refuse_bad_rows(self, advice: str = "") -> None:
@@ -57,7 +59,9 @@ class Raw:
 
 
 def parse(chunk: Chunk, wanted: Sequence[str], label: str) -> Raw:
-    in_file = chunk.dialect.columns if isinstance(chunk.content, bytes) else chunk.content.column_names
+    in_file = (
+        chunk.dialect.columns if isinstance(chunk.content, bytes) else chunk.content.column_names
+    )
     partition, own = partition_values(chunk.uri), {fold(name) for name in in_file}
     constant = [name for name in wanted if fold(name) in partition and fold(name) not in own]
     wanted = [name for name in wanted if name not in constant]
@@ -112,7 +116,9 @@ def _is_utf8(text: bytes) -> bool:
     return text.isascii() or len(text.decode(errors="ignore").encode()) == len(text)
 
 
-def _delimited(chunk: Chunk, text: bytes, count: int, wanted: Sequence[str], label: str) -> Raw | None:
+def _delimited(
+    chunk: Chunk, text: bytes, count: int, wanted: Sequence[str], label: str
+) -> Raw | None:
     """None if the rows are not one a line."""
     dialect = chunk.dialect
     found = positions(chunk.uri, wanted, dialect.columns)
@@ -126,7 +132,9 @@ def _delimited(chunk: Chunk, text: bytes, count: int, wanted: Sequence[str], lab
     table = csv.read_csv(
         pa.BufferReader(text),
         csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
-        csv.ParseOptions(delimiter=dialect.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside),
+        csv.ParseOptions(
+            delimiter=dialect.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+        ),
         csv.ConvertOptions(
             check_utf8=False,
             column_types=dict.fromkeys(names, pa.string()),
@@ -142,7 +150,9 @@ def _delimited(chunk: Chunk, text: bytes, count: int, wanted: Sequence[str], lab
     if all(column.null_count for column in table.columns):
         # Without a label, a line of bare delimiters is a row whose values are all missing.
         labelled = fold(label) in map(fold, dialect.columns)
-        blank = np.array([not s.strip(filler.encode() if labelled else b"\r") for s in text.split(b"\n")])
+        blank = np.array(
+            [not s.strip(filler.encode() if labelled else b"\r") for s in text.split(b"\n")]
+        )
         table, lines = table.filter(~blank[lines]), lines[~blank[lines]]
     bad = [
         BadRow(
@@ -170,7 +180,9 @@ def _sparse(chunk: Chunk, text: bytes, wanted: Sequence[str], label: str) -> Raw
     items, rows = words.values, pc.list_parent_indices(words).to_numpy()
     first = pc.list_element(words, 0)
     labels = pc.if_else(pc.match_substring(first, ":"), None, first)
-    raw = Raw(chunk, {label: labels, "the line": lines.take(filled)}, chunk.first + filled.to_numpy())
+    raw = Raw(
+        chunk, {label: labels, "the line": lines.take(filled)}, chunk.first + filled.to_numpy()
+    )
     ffm = chunk.dialect.format == "libffm"
     pattern = r"^(?P<field>\d{1,9}):(?P<item>\d+:[^:]+)$" if ffm else r"^(?P<item>\d+:[^:]+)$"
     parts = pc.extract_regex(items, pattern)

@@ -39,7 +39,11 @@ class Preparation:
         self.bytes = sum(file.size for files in self.files.values() for file in files)
         settings = [
             shards.VERSION,
-            job.model_dump(include={"task", "data", "features"}, exclude={"data": {"prepared_dir"}}, exclude_defaults=True),
+            job.model_dump(
+                include={"task", "data", "features"},
+                exclude={"data": {"prepared_dir"}},
+                exclude_defaults=True,
+            ),
             self.files,
             encoder and encoder.fingerprint,
         ]
@@ -57,7 +61,9 @@ class Preparation:
     def _fit(self, engine: Engine) -> dict[str, np.ndarray]:
         fields = Encoder(self.job, {}).fields
         min_counts = {str(f.table): f.feature.min_count for f in fields if f.counted}
-        sampled = [f for f in fields if isinstance(f.feature.buckets, int) or f.feature.scale == "standard"]
+        sampled = [
+            f for f in fields if isinstance(f.feature.buckets, int) or f.feature.scale == "standard"
+        ]
         if not min_counts and not sampled:
             return {}
         stride = 1 + sum(file.size for file in self.files["train"]) // PIECE_BYTES
@@ -94,25 +100,40 @@ class Preparation:
             )
         bad_rows = self._list_bad_rows(bad)
         written.sort(key=lambda shard: shard["name"])
-        splits = {name: self._split(name, [s for s in written if s["split"] == name]) for name in data.splits}
+        splits = {
+            name: self._split(name, [s for s in written if s["split"] == name])
+            for name in data.splits
+        }
         encoder = Encoder(self.job, shards.load_fitted(self.uri))
-        content = repr([encoder.fingerprint, [(s["split"], s["rows"], s["check"]) for s in written]])
+        content = repr(
+            [encoder.fingerprint, [(s["split"], s["rows"], s["check"]) for s in written]]
+        )
         manifest = {
             "version": shards.VERSION,
             "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
             "splits": splits,
-            "fields": tally.fields(encoder, {name: split["rows"] for name, split in splits.items()}),
+            "fields": tally.fields(
+                encoder, {name: split["rows"] for name, split in splits.items()}
+            ),
             "bad_rows": bad_rows,
         }
         storage.write_json(f"{self.uri}/prepared.json", manifest)
 
     def _split(self, name: str, written: list[Receipt]) -> dict[str, Any]:
-        rows, weight, labels = (sum(s[key] for s in written) for key in ("rows", "weight", "labels"))
+        rows, weight, labels = (
+            sum(s[key] for s in written) for key in ("rows", "weight", "labels")
+        )
         if not weight:
             raise self._no_rows(name)
         if name == "train" and self.job.data.positive and not labels:
-            raise JobError(f"data.positive: no training row has the label {self.job.data.positive[0]!r}")
-        return {"shards": {s["name"]: s["rows"] for s in written}, "rows": rows, "label_mean": labels / weight}
+            raise JobError(
+                f"data.positive: no training row has the label {self.job.data.positive[0]!r}"
+            )
+        return {
+            "shards": {s["name"]: s["rows"] for s in written},
+            "rows": rows,
+            "label_mean": labels / weight,
+        }
 
     def _no_rows(self, split: str) -> JobError:
         source = self.files.get(split, self.files["train"])[0].uri
@@ -133,7 +154,11 @@ class Preparation:
         return bad
 
     def _pass(
-        self, name: str, sources: list[str], work: Callable[[Job, str, Piece], Receipt], engine: Engine
+        self,
+        name: str,
+        sources: list[str],
+        work: Callable[[Job, str, Piece], Receipt],
+        engine: Engine,
     ) -> Iterator[Receipt]:
         groups = [
             (f"{source}-{number:06}", spans)
@@ -156,7 +181,9 @@ def _pieces_left(job: Job, receipts: str, group: tuple[str, list[Span]]) -> Iter
         yield dataclasses.replace(piece, chunks=()) if done else piece
 
 
-def _once(work: Callable[[Job, str, Piece], Receipt], job: Job, uri: str, receipts: str, piece: Piece) -> Receipt:
+def _once(
+    work: Callable[[Job, str, Piece], Receipt], job: Job, uri: str, receipts: str, piece: Piece
+) -> Receipt:
     if not piece.chunks:
         return dict(storage.read_json(f"{receipts}/{piece.name}.json"))
     receipt = work(job, uri, piece) | {"name": piece.name, "file_bytes": piece.file_bytes}
@@ -174,7 +201,9 @@ def _examples(piece: Piece, encoder: Encoder) -> Iterator[tuple[Examples, dict[s
         yield examples, masks
 
 
-def _count(tables: list[str], sampled: list[str], stride: int, job: Job, uri: str, piece: Piece) -> Receipt:
+def _count(
+    tables: list[str], sampled: list[str], stride: int, job: Job, uri: str, piece: Piece
+) -> Receipt:
     encoder = Encoder(job, {})
     keys: dict[str, list[np.ndarray]] = {table: [] for table in tables}
     samples: dict[str, list[float]] = {name: [] for name in sampled}
@@ -186,7 +215,9 @@ def _count(tables: list[str], sampled: list[str], stride: int, job: Job, uri: st
             elif isinstance(held, np.ndarray) and field.name in samples:
                 samples[field.name] += held[masks["train"] & ~np.isnan(held)][::stride].tolist()
     name = f"work/counts/{piece.name}.parquet"
-    entries = keys and counting.write_counts(f"{uri}/{name}", [np.concatenate(k) for k in keys.values()])
+    entries = keys and counting.write_counts(
+        f"{uri}/{name}", [np.concatenate(k) for k in keys.values()]
+    )
     return {"counts": name, "entries": entries, "samples": samples}
 
 
@@ -225,7 +256,10 @@ def _write(uri: str, split: str, piece: str, table: pa.Table) -> Receipt:
     labels = table["label"].to_numpy()
     weights = table["weight"].to_numpy() if "weight" in table.column_names else np.ones(len(table))
     sums = [
-        sum(int(np.asarray(getattr(part, "values", part)).view(np.uint32).sum()) for part in column.chunks)
+        sum(
+            int(np.asarray(getattr(part, "values", part)).view(np.uint32).sum())
+            for part in column.chunks
+        )
         for column in table.columns
     ]
     return {

@@ -47,7 +47,9 @@ def open_prepared(uri: str) -> Prepared | None:
         return None
     check_version(f"the prepared data in {uri}", manifest.get("version"), VERSION)
     splits = {
-        name: Split(**split | {"shards": {f"{uri}/{s}": rows for s, rows in split["shards"].items()}})
+        name: Split(
+            **split | {"shards": {f"{uri}/{s}": rows for s, rows in split["shards"].items()}}
+        )
         for name, split in manifest["splits"].items()
     }
     return Prepared(uri, manifest["fingerprint"], splits, manifest["fields"], manifest["bad_rows"])

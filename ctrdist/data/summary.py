@@ -22,7 +22,12 @@ class Tally:
     sketches: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add_rows(
-        self, split: str, encoder: Encoder, examples: Examples, ids: Mapping[str, np.ndarray], chosen: np.ndarray
+        self,
+        split: str,
+        encoder: Encoder,
+        examples: Examples,
+        ids: Mapping[str, np.ndarray],
+        chosen: np.ndarray,
     ) -> None:
         for item in encoder.fields:
             held, found = examples.values.get(item.name), {}
@@ -41,7 +46,10 @@ class Tally:
             self._merge_sketch(name, np.frombuffer(bytes.fromhex(registers), np.uint8))
 
     def stored(self) -> dict[str, Any]:
-        return {"counts": self.counts, "sketches": {k: v.tobytes().hex() for k, v in self.sketches.items()}}
+        return {
+            "counts": self.counts,
+            "sketches": {k: v.tobytes().hex() for k, v in self.sketches.items()},
+        }
 
     def fields(self, encoder: Encoder, rows: Mapping[str, int]) -> dict[str, dict[str, Any]]:
         """Unseen values are counted on the rows held out, if there are any."""
@@ -60,7 +68,10 @@ class Tally:
                 facts |= {"values": size - 2, "unseen": unseen / max(ids, 1)}
             elif item.name in self.sketches and size:
                 values = distinct(self.sketches[item.name])
-                facts |= {"values": values, "collisions": -math.expm1(-max(values - 1, 0) / (size - 1))}
+                facts |= {
+                    "values": values,
+                    "collisions": -math.expm1(-max(values - 1, 0) / (size - 1)),
+                }
             if item.feature.max_length:
                 facts["cut_rows"] = sum(self.counts[f"{split}/cut/{item.name}"] for split in rows)
             described[item.name] = facts
@@ -71,7 +82,9 @@ class Tally:
 
 
 def _key_counts(held: Keys, ids: np.ndarray | None, chosen: np.ndarray) -> dict[str, np.ndarray]:
-    empty = held.keys == 0 if held.rows is None else np.bincount(held.rows, minlength=len(chosen)) == 0
+    empty = (
+        held.keys == 0 if held.rows is None else np.bincount(held.rows, minlength=len(chosen)) == 0
+    )
     found = {"missing": empty & chosen, "ids": held.of(chosen)}
     if ids is not None:
         found["unseen"] = (ids == UNSEEN) & found["ids"]
@@ -83,16 +96,22 @@ def _key_counts(held: Keys, ids: np.ndarray | None, chosen: np.ndarray) -> dict[
 def describe(prepared: Prepared, binary: bool) -> str:
     lines = [f"Prepared data: {prepared.uri}"]
     for name, split in prepared.splits.items():
-        labels = f"{split.label_mean:.2%} positive" if binary else f"mean label {split.label_mean:.4g}"
+        labels = (
+            f"{split.label_mean:.2%} positive" if binary else f"mean label {split.label_mean:.4g}"
+        )
         lines.append(f"  {name:<5} {split.rows:>14,} rows, {labels}")
     if prepared.bad_rows:
-        lines.append(f"  {prepared.bad_rows:,} bad rows are listed in {prepared.uri}/bad_rows.jsonl")
+        lines.append(
+            f"  {prepared.bad_rows:,} bad rows are listed in {prepared.uri}/bad_rows.jsonl"
+        )
     formats = {"kind": "", "values": ",", "table_rows": ",", "missing": ".1%", "unseen": ".1%"}
     formats |= {"collisions": ".1%", "cut_rows": ","}
     shown = [key for key in formats if any(key in facts for facts in prepared.fields.values())]
     rows = [["field", *(key.replace("_", " ") for key in shown)]]
     for name, facts in prepared.fields.items():
-        rows.append([name, *("" if facts.get(k) is None else format(facts[k], formats[k]) for k in shown)])
+        rows.append(
+            [name, *("" if facts.get(k) is None else format(facts[k], formats[k]) for k in shown)]
+        )
     return "\n".join([*lines, "", aligned(rows)])
 
 

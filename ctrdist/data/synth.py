@@ -39,7 +39,9 @@ def _block(random: np.random.Generator, rows: int) -> pa.Table:
     columns, logit, previous = {}, np.full(rows, -1.5), np.zeros(rows)
     for i in range(13):
         z, missing = random.standard_normal(rows), random.random(rows) < 0.05 * (i % 5)
-        columns[f"I{i + 1}"] = pa.array(np.exp(1.5 * z + i % 4).astype(np.int64) - (i == 1), mask=missing)
+        columns[f"I{i + 1}"] = pa.array(
+            np.exp(1.5 * z + i % 4).astype(np.int64) - (i == 1), mask=missing
+        )
         logit += np.where(missing, 0, 0.2 * (i % 3 - 1) * z)
     for i, size in enumerate(CARDINALITIES):
         ranks = (size ** random.random(rows)).astype(np.uint32)

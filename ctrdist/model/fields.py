@@ -50,9 +50,13 @@ class Fields:
         looked_up = self.rows[:, :, : self.dim].flatten(1)
         if not len(self.numeric_rows):
             return layer(looked_up)
-        direct, numeric = layer.weight.split([looked_up.shape[1], len(self.numeric_rows) * self.dim], 1)
+        direct, numeric = layer.weight.split(
+            [looked_up.shape[1], len(self.numeric_rows) * self.dim], 1
+        )
         folded = (numeric.unflatten(1, (-1, self.dim)) * self.numeric_rows[:, : self.dim]).sum(2)
-        return linear(torch.cat([looked_up, self.numbers], 1), torch.cat([direct, folded], 1), layer.bias)
+        return linear(
+            torch.cat([looked_up, self.numbers], 1), torch.cat([direct, folded], 1), layer.bias
+        )
 
     def sums(self, power: int = 1) -> Tensor:
         """Σ_i row_i ** power over all fields, in fp32: [batch, width]"""
@@ -61,10 +65,14 @@ class Fields:
             return total
         with torch.autocast(self.rows.device.type, enabled=False):
             padding = self.rows.shape[2] - self.numeric_rows.shape[1]
-            return total + self.numbers**power @ nn.functional.pad(self.numeric_rows**power, (0, padding))
+            return total + self.numbers**power @ nn.functional.pad(
+                self.numeric_rows**power, (0, padding)
+            )
 
     def _columns(self, start: int, stop: int) -> Tensor:
         looked_up = self.rows[:, :, start:stop]
         if not len(self.numeric_rows):
             return looked_up
-        return torch.cat([looked_up, self.numbers[:, :, None] * self.numeric_rows[:, start:stop]], 1)
+        return torch.cat(
+            [looked_up, self.numbers[:, :, None] * self.numeric_rows[:, start:stop]], 1
+        )

@@ -6,7 +6,13 @@ from torch import Tensor, nn
 from ctrdist.config import model as config
 from ctrdist.model.fields import Fields
 
-_ACTIVATIONS = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+_ACTIVATIONS = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+}
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -14,7 +20,9 @@ class BatchNorm(nn.BatchNorm1d):
 
     def forward(self, x: Tensor) -> Tensor:
         training = self.training and x.shape[0] > 1
-        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training)
+        return nn.functional.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, training
+        )
 
 
 class MLP(nn.Module):

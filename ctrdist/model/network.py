@@ -27,7 +27,9 @@ class Network(nn.Module):
         start = math.log(rate / (1 - rate)) if self.binary else label_mean
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.train.seed)
-            self.numeric_rows = nn.Parameter(torch.randn(len(layout.numbers), self.width) * job.model.init_std)
+            self.numeric_rows = nn.Parameter(
+                torch.randn(len(layout.numbers), self.width) * job.model.init_std
+            )
             self.head = head(job.model, Shape(names, len(layout.numbers), job.model.dim))
         self.bias = nn.Parameter(torch.tensor([start]))
 
@@ -36,7 +38,11 @@ class Network(nn.Module):
 
         Outside training, logits are corrected for the negatives that were left out.
         """
-        logits = self.head(Fields(rows, numbers, self.numeric_rows, self.dim)).float().reshape(rows.shape[0])
+        logits = (
+            self.head(Fields(rows, numbers, self.numeric_rows, self.dim))
+            .float()
+            .reshape(rows.shape[0])
+        )
         if crosses is not None:
             logits = logits + crosses[:, :, 0].sum(1)
         return logits + (self.bias if self.training else self.bias + self.correction)

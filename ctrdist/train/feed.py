@@ -49,11 +49,22 @@ def feed(batches: Iterable[Batch], tables: Tables, clock: Clock) -> Iterator[Fed
                     ones[count] = torch.ones(count, dtype=torch.int32, device=device)
                 lengths, per_key = ones[count], [count // lookups] * lookups
             else:
-                lengths, per_key = copy(batch.lengths), batch.lengths.reshape(lookups, -1).sum(1).tolist()
-            ids = KeyedJaggedTensor(tables.keys, copy(batch.ids), copy(batch.values), lengths, length_per_key=per_key)
+                lengths, per_key = (
+                    copy(batch.lengths),
+                    batch.lengths.reshape(lookups, -1).sum(1).tolist(),
+                )
+            ids = KeyedJaggedTensor(
+                tables.keys, copy(batch.ids), copy(batch.values), lengths, length_per_key=per_key
+            )
             numbers = copy(batch.numbers).view(len(batch.labels), len(tables.layout.numbers))
             context = tables.collection.create_context()
-            return Fed(context, tables.collection.input_dist(context, ids), numbers, copy(batch.labels), copy(batch.weights))
+            return Fed(
+                context,
+                tables.collection.input_dist(context, ids),
+                numbers,
+                copy(batch.labels),
+                copy(batch.weights),
+            )
 
     def advance(fed: Fed) -> Fed:
         with torch.cuda.stream(side):
@@ -72,4 +83,6 @@ def feed(batches: Iterable[Batch], tables: Tables, clock: Clock) -> Iterator[Fed
 
 def _ahead(items: Iterator[T]) -> Iterator[T]:
     """Each item, once the one after it is made."""
-    return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])) if item is not None)
+    return (
+        item for item, _ in itertools.pairwise(itertools.chain(items, [None])) if item is not None
+    )

@@ -56,7 +56,11 @@ class Metrics:
             if positives.any() and negatives.any():
                 auc, p = area_under_curve(negatives, positives), labels / weight
                 entropy = -p * math.log(p) - (1 - p) * math.log1p(-p)
-                found |= {"auc": auc, "gini": 2 * auc - 1, "normalised_entropy": loss / weight / entropy}
+                found |= {
+                    "auc": auc,
+                    "gini": 2 * auc - 1,
+                    "normalised_entropy": loss / weight / entropy,
+                }
         else:
             reason, found = "", {"rmse": math.sqrt(loss / weight), "mae": second / weight}
         names = names if self.binary else ["rmse", "mae"]
@@ -87,9 +91,13 @@ class Metrics:
         counts = self.histogram()
         weight = counts.sum(0)
         place = _share_below(weight)
-        roc = [np.bincount((place * 200).astype(int), c, 201)[::-1].cumsum() / c.sum() for c in counts]
+        roc = [
+            np.bincount((place * 200).astype(int), c, 201)[::-1].cumsum() / c.sum() for c in counts
+        ]
         scores = 1 / (1 + np.exp(-np.sinh((np.arange(BINS) + 0.5) * (8 / BINS) - 4)))
-        total, *sums = (np.bincount((place * 20).astype(int), w) for w in (weight, scores * weight, counts[1]))
+        total, *sums = (
+            np.bincount((place * 20).astype(int), w) for w in (weight, scores * weight, counts[1])
+        )
         return {
             "roc": [[0.0, *rates.round(5).tolist()] for rates in roc],
             "calibration": [(s[total > 0] / total[total > 0]).tolist() for s in sums],

@@ -11,7 +11,9 @@ from ctrdist.config.training import Train
 from ctrdist.model.network import Network
 
 
-def dense_optimizer(job: Job, network: Network, replicated: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+def dense_optimizer(
+    job: Job, network: Network, replicated: Iterable[nn.Parameter]
+) -> torch.optim.Optimizer:
     """Its state is there from the start, so that a checkpoint can be loaded into it in place."""
     train = job.train
     head = [network.bias, *(p for p in network.head.parameters() if p.requires_grad)]
@@ -20,9 +22,18 @@ def dense_optimizer(job: Job, network: Network, replicated: Iterable[nn.Paramete
         ([p for p in head if p.dim() <= 1], train.lr, 0),
         ([network.numeric_rows, *replicated], job.tables.replicated_lr or train.lr, job.tables.l2),
     ]
-    kinds = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD, "rmsprop": torch.optim.RMSprop, "adagrad": torch.optim.Adagrad}
+    kinds = {
+        "adam": torch.optim.Adam,
+        "sgd": torch.optim.SGD,
+        "rmsprop": torch.optim.RMSprop,
+        "adagrad": torch.optim.Adagrad,
+    }
     optimizer = kinds[train.optimizer](
-        [{"params": p, "lr": 0.0, "full_lr": lr, "weight_decay": decay} for p, lr, decay in groups if p],
+        [
+            {"params": p, "lr": 0.0, "full_lr": lr, "weight_decay": decay}
+            for p, lr, decay in groups
+            if p
+        ],
         **({"fused": True} if train.optimizer == "adam" else {}),
     )
     for parameters, _, _ in groups:
@@ -40,4 +51,6 @@ def rate_factor(train: Train, step: int, steps: int) -> float:
     if step < train.warmup_steps:
         return (step + 1) / train.warmup_steps
     done = (step - train.warmup_steps) / (steps - train.warmup_steps)
-    return {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.decay]
+    return {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
+        train.decay
+    ]

@@ -67,7 +67,9 @@ class Plan:
 
 class _Sharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        return sorted({*super().sharding_types(compute_device_type), "row_wise"})  # works on gloo too
+        return sorted(
+            {*super().sharding_types(compute_device_type), "row_wise"}
+        )  # works on gloo too
 
 
 def collection(job: Job, layout: Layout, widths: dict[str, int]) -> torchrec.EmbeddingBagCollection:
@@ -80,7 +82,9 @@ def collection(job: Job, layout: Layout, widths: dict[str, int]) -> torchrec.Emb
                 name=f"t{number}",
                 num_embeddings=rows,
                 embedding_dim=_padded(widths[table]),
-                feature_names=[f"f{i}" for i, lookup in enumerate(layout.lookups) if lookup.table == table],
+                feature_names=[
+                    f"f{i}" for i, lookup in enumerate(layout.lookups) if lookup.table == table
+                ],
                 data_type=torchrec.DataType.FP16 if half else torchrec.DataType.FP32,
                 init_fn=lambda weight: weight,
             )
@@ -119,12 +123,25 @@ def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Mach
         for shard in option.shards:
             device[shard.rank] += shard.storage.hbm
             host[shard.rank] += shard.storage.ddr
-        shards = [(shard.rank, _bytes(job, config.num_embeddings, *shard.size)) for shard in option.shards]
-        placed.append(Placed(table, config.num_embeddings, widths[table], option.sharding_type, option.compute_kernel, shards))
+        shards = [
+            (shard.rank, _bytes(job, config.num_embeddings, *shard.size)) for shard in option.shards
+        ]
+        placed.append(
+            Placed(
+                table,
+                config.num_embeddings,
+                widths[table],
+                option.sharding_type,
+                option.compute_kernel,
+                shards,
+            )
+        )
     return Plan(placed, device, host, by_name)
 
 
-def _constraints(job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines) -> ParameterConstraints:
+def _constraints(
+    job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines
+) -> ParameterConstraints:
     rows, settings = config.num_embeddings, job.tables
     pooling = [1.0] * len(config.feature_names)
     if rows <= settings.replicate_up_to:
@@ -153,11 +170,15 @@ def _padded(width: int) -> int:
 def _bytes(job: Job, table_rows: int, rows: int, width: int) -> int:
     if table_rows <= job.tables.replicate_up_to:
         return 4 * rows * width * (1 + _DENSE_STATES[job.train.optimizer])
-    state = {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0, "adam": 2 * width}[job.tables.optimizer]
+    state = {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0, "adam": 2 * width}[
+        job.tables.optimizer
+    ]
     return rows * (width * (2 if job.tables.dtype == "fp16" else 4) + 4 * state)
 
 
-def _too_large(job: Job, configs: list[torchrec.EmbeddingBagConfig], machines: Machines) -> JobError:
+def _too_large(
+    job: Job, configs: list[torchrec.EmbeddingBagConfig], machines: Machines
+) -> JobError:
     need = sum(_bytes(job, c.num_embeddings, c.num_embeddings, c.embedding_dim) for c in configs)
     room = f"{machines.host_bytes / 1e9:,.1f} GB of host memory"
     if machines.device == "cuda":

@@ -17,4 +17,6 @@ class Progress:
 
     def finished(self, job: Job, epoch_steps: int) -> bool:
         patience = job.validation.patience
-        return self.step >= epoch_steps * job.train.epochs or bool(patience and self.since_best >= patience)
+        return self.step >= epoch_steps * job.train.epochs or bool(
+            patience and self.since_best >= patience
+        )

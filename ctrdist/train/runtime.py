@@ -43,9 +43,15 @@ def check_versions(found: dict[str, str | None], cuda: bool, where: str = "this 
     extras = " iopath pyre-extensions tensordict torchmetrics==1.0.3" * (not found["torchrec"])
     commands.append(f"{pip} install torch=={series}.0 {build}=={fbgemm}{extras}")
     commands.append(f"{pip} install --no-deps torchrec=={torchrec}")
-    has = ", ".join(f"{name} {found[name] or 'missing'}" for name in (*wanted, other) if name != other or found[name])
+    has = ", ".join(
+        f"{name} {found[name] or 'missing'}"
+        for name in (*wanted, other)
+        if name != other or found[name]
+    )
     needs = ", ".join(f"{name} {version}" for name, version in wanted.items())
-    raise RunError(f"{where} has {has}, but training needs {needs}. Run:\n  {' && '.join(commands)}")
+    raise RunError(
+        f"{where} has {has}, but training needs {needs}. Run:\n  {' && '.join(commands)}"
+    )
 
 
 def has_driver() -> bool:
@@ -59,7 +65,9 @@ def check_device(job: Job, device: str) -> None:
             "tables.optimizer: fused adam needs CUDA; on CPU the choices are rowwise_adagrad, "
             "adagrad and sgd, or replicate the tables (tables.replicate_up_to)"
         )
-    if device == "cpu" and any(kind.startswith("table_") and kind != "table_wise" for kind in job.tables.kinds):
+    if device == "cpu" and any(
+        kind.startswith("table_") and kind != "table_wise" for kind in job.tables.kinds
+    ):
         raise JobError("tables: table_row_wise and table_column_wise sharding need CUDA")
 
 

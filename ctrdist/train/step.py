@@ -19,7 +19,9 @@ from ctrdist.train.tables import Tables
 class Trainer:
     """Holds a worker's state. Every worker must make the same calls, in the same order."""
 
-    def __init__(self, job: Job, layout: Layout, device: torch.device, label_mean: float = 0.5, rows: int = 0) -> None:
+    def __init__(
+        self, job: Job, layout: Layout, device: torch.device, label_mean: float = 0.5, rows: int = 0
+    ) -> None:
         self.job, self.device, self.clock = job, device, Clock(device)
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         bf16 = torch.tensor(float(runtime.uses_bf16(job, device)), device=device)
@@ -34,11 +36,15 @@ class Trainer:
         self._parameters = [p for p in self.network.parameters() if p.requires_grad]
         self._statistics = [b for b in self.network.buffers() if b.is_floating_point()]
         cuda = device.type == "cuda"
-        self._generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+        self._generator = (
+            torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+        )
         # On CUDA a bad batch is masked, so that the host need not wait. These can't be masked.
         self._masks = cuda and job.train.optimizer == "adam" and job.tables.optimizer != "adam"
         mode = "reduce-overhead" if cuda else None  # CUDA graphs
-        self._fast_loss = torch.compile(self._loss, dynamic=False, mode=mode) if self.compiled else self._loss
+        self._fast_loss = (
+            torch.compile(self._loss, dynamic=False, mode=mode) if self.compiled else self._loss
+        )
 
     def step(self, fed: Fed, number: int, batch_rows: int, rate_factor: float = 1) -> None:
         """Trains on step `number`, counted from 0, whose batch has so many rows over all workers."""
@@ -83,7 +89,10 @@ class Trainer:
 
     def state(self) -> list[Shard]:
         """This worker's shards of all that a checkpoint holds. Loading one writes into them."""
-        named = {f"network/{name}": value for name, value in self.network.state_dict(keep_vars=True).items()}
+        named = {
+            f"network/{name}": value
+            for name, value in self.network.state_dict(keep_vars=True).items()
+        }
         found = [whole(name, tensor) for name, tensor in named.items()]
         named |= {f"tables/{name}": weight for name, weight in self.tables.replicated.items()}
         for name, parameter in named.items():
@@ -98,14 +107,18 @@ class Trainer:
         self.clock.lap("exchange")
         return looked_up
 
-    def _loss(self, labels: Tensor, weights: Tensor | None, numbers: Tensor, *rows: Tensor) -> Tensor:
+    def _loss(
+        self, labels: Tensor, weights: Tensor | None, numbers: Tensor, *rows: Tensor
+    ) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
             logits = self.network(numbers, *rows)
         loss = binary_cross_entropy_with_logits if self.network.binary else mse_loss
         losses = loss(logits, labels, reduction="none")
         return (losses if weights is None else losses * weights).sum()
 
-    def _gradients(self, fed: Fed, looked_up: list[Tensor], scale: float) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def _gradients(
+        self, fed: Fed, looked_up: list[Tensor], scale: float
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """Stops at the looked-up vectors: the fused tables change as a gradient reaches them.
 
         The sums are of loss, weight, rows, and, for clipping, the vectors' squared gradients.
@@ -119,17 +132,26 @@ class Trainer:
             if self.compiled:
                 torch.compiler.cudagraph_mark_step_begin()
             loss = (self._fast_loss if full else self._loss)(fed.labels, fed.weights, *inputs)
-            sums[0], sums[1], sums[2] = loss.detach(), real if fed.weights is None else fed.weights.sum(), real
+            sums[0], sums[1], sums[2] = (
+                loss.detach(),
+                real if fed.weights is None else fed.weights.sum(),
+                real,
+            )
             gradients = list(torch.autograd.grad(loss * scale, wanted, materialize_grads=True))
             self.last_inputs = inputs
         else:
             gradients = [torch.zeros_like(tensor) for tensor in wanted]
-        dense, sparse = gradients[: -len(leaves)], [g.contiguous() for g in gradients[-len(leaves) :]]
+        dense, sparse = (
+            gradients[: -len(leaves)],
+            [g.contiguous() for g in gradients[-len(leaves) :]],
+        )
         if self.job.train.clip_norm:
             sums[3] = torch.nn.utils.get_total_norm(sparse).square()
         return sums, dense, sparse
 
-    def _reduce(self, sums: Tensor, dense: list[Tensor], share: float) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    def _reduce(
+        self, sums: Tensor, dense: list[Tensor], share: float
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """In one exchange: the total of the sums, and the means of gradients and of statistics."""
         if self.world == 1:
             return sums, [gradient.contiguous() for gradient in dense], self._statistics

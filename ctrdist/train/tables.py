@@ -13,10 +13,18 @@ import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
 from torchrec import KeyedTensor
-from torchrec.distributed.batched_embedding_kernel import BatchedDenseEmbeddingBag, BatchedFusedEmbeddingBag
+from torchrec.distributed.batched_embedding_kernel import (
+    BatchedDenseEmbeddingBag,
+    BatchedFusedEmbeddingBag,
+)
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
-from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs, ShardingEnv
+from torchrec.distributed.types import (
+    CommOp,
+    NoOpQuantizedCommCodec,
+    QuantizedCommCodecs,
+    ShardingEnv,
+)
 
 from ctrdist.config.job import Job
 from ctrdist.data.encoder import Layout
@@ -49,7 +57,9 @@ class _Codec:
 
 
 class Tables:
-    def __init__(self, job: Job, layout: Layout, widths: dict[str, int], device: torch.device, bf16: bool) -> None:
+    def __init__(
+        self, job: Job, layout: Layout, widths: dict[str, int], device: torch.device, bf16: bool
+    ) -> None:
         self.job, self.layout, self.widths, self.device = job, layout, widths, device
         self.plan = _agreed_plan(job, layout, widths, device)
         codecs = get_qcomm_codecs(QCommsConfig(CommType.BF16, CommType.BF16))
@@ -60,7 +70,11 @@ class Tables:
             collection(job, layout, widths),
             self.plan.by_name,
             ShardingEnv.from_process_group(dist.group.WORLD),
-            {"optimizer": _FUSED[job.tables.optimizer], "learning_rate": job.tables.lr, "eps": 1e-8},
+            {
+                "optimizer": _FUSED[job.tables.optimizer],
+                "learning_rate": job.tables.lr,
+                "eps": 1e-8,
+            },
             device,
             lossy if bf16 and dist.get_world_size() > 1 else None,
         )
@@ -70,10 +84,14 @@ class Tables:
         self.replicated = {
             self._name(table): nn.Parameter(weight)
             for kernel in self._dense
-            for table, weight in zip(kernel.config.embedding_tables, kernel.split_embedding_weights(), strict=True)
+            for table, weight in zip(
+                kernel.config.embedding_tables, kernel.split_embedding_weights(), strict=True
+            )
         }
         """For the dense optimizer. They share their memory with the kernels' weights."""
-        self._sharded = [weight for kernel in self._fused for weight in kernel.split_embedding_weights()]
+        self._sharded = [
+            weight for kernel in self._fused for weight in kernel.split_embedding_weights()
+        ]
         self.keys = [f"f{i}" for i in range(len(layout.lookups))]
         deep = sum(not lookup.wide for lookup in layout.lookups)
         self._groups = [keys for keys in (self.keys[:deep], self.keys[deep:]) if keys]
@@ -84,11 +102,17 @@ class Tables:
             table = shard.name.removeprefix("tables/")
             (rows, columns), width = shard.tensor.shape, self.widths[table]
             for start in range(shard.row - shard.row % _INIT_ROWS, shard.row + rows, _INIT_ROWS):
-                random = np.random.default_rng([self.job.train.seed, zlib.crc32(table.encode()), start])
+                random = np.random.default_rng(
+                    [self.job.train.seed, zlib.crc32(table.encode()), start]
+                )
                 block = torch.zeros(min(_INIT_ROWS, shard.row + rows - start), shard.shape[1])
-                block[:, :width] = torch.from_numpy(random.standard_normal((len(block), width), np.float32))
+                block[:, :width] = torch.from_numpy(
+                    random.standard_normal((len(block), width), np.float32)
+                )
                 block = block[max(shard.row - start, 0) :, shard.column : shard.column + columns]
-                shard.tensor[max(start - shard.row, 0) :][: len(block)] = block * self.job.model.init_std
+                shard.tensor[max(start - shard.row, 0) :][: len(block)] = (
+                    block * self.job.model.init_std
+                )
 
     def look_up(self, context: Any, ids: Any) -> Any:
         """Pools the ids that were sent here, and starts sending the vectors back."""
@@ -99,7 +123,10 @@ class Tables:
         """[rows, fields, width], and the same for any crosses. TorchRec's order follows the plan."""
         as_wanted = [pooled.keys()] == self._groups
         groups = [pooled.values()] if as_wanted else KeyedTensor.regroup([pooled], self._groups)
-        return [group.unflatten(1, (len(keys), -1)) for group, keys in zip(groups, self._groups, strict=True)]
+        return [
+            group.unflatten(1, (len(keys), -1))
+            for group, keys in zip(groups, self._groups, strict=True)
+        ]
 
     def set_rate(self, factor: float) -> None:
         """To be called before the lookup, as the kernels take their rate from it."""
@@ -123,7 +150,9 @@ class Tables:
         for kernel in self._dense:
             flat = kernel.emb_module.weights.grad
             dist.all_reduce(flat.div_(dist.get_world_size()))
-            weights = [self.replicated[self._name(table)] for table in kernel.config.embedding_tables]
+            weights = [
+                self.replicated[self._name(table)] for table in kernel.config.embedding_tables
+            ]
             for weight, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
                 weight.grad = part.view_as(weight)
 
@@ -135,12 +164,17 @@ class Tables:
             stateful = with_optimizer and self.job.tables.optimizer != "sgd"
             states = kernel.emb_module.split_optimizer_states() if stateful else [()] * len(tables)
             for table, weight, moments in zip(tables, weights, states, strict=True):
-                name, (row, column) = f"tables/{self._name(table)}", table.local_metadata.shard_offsets
+                name, (row, column) = (
+                    f"tables/{self._name(table)}",
+                    table.local_metadata.shard_offsets,
+                )
                 shape = (table.num_embeddings, table.embedding_dim)
                 found.append(Shard(name, shape, weight, row, column))
                 for number, moment in enumerate(moments, 1):
                     key = f"optimizer/{self.job.tables.optimizer}.moment{number}/{name}"
-                    found.append(Shard(key, shape[: moment.dim()], moment.view(len(weight), -1), row, column))
+                    found.append(
+                        Shard(key, shape[: moment.dim()], moment.view(len(weight), -1), row, column)
+                    )
         return found
 
     def _name(self, table: Any) -> str:
@@ -158,7 +192,9 @@ def _agreed_plan(job: Job, layout: Layout, widths: dict[str, int], device: torch
     per_node = workers[node] if len(set(workers.values())) == 1 else 1
     os.environ["LOCAL_WORLD_SIZE"] = str(per_node)
     host = min(size // workers[node] for node, size in zip(nodes, hosts, strict=True))
-    plan = plan_tables(job, layout, widths, Machines(device.type, len(nodes), per_node, min(gpus), host))
+    plan = plan_tables(
+        job, layout, widths, Machines(device.type, len(nodes), per_node, min(gpus), host)
+    )
     for sharding in plan.by_name.values():  # TorchRec takes rank r to be on GPU r mod per_node
         for shard in sharding.sharding_spec.shards if sharding.sharding_spec else ():
             rank = shard.placement.rank()

@@ -34,7 +34,9 @@ def head_class(model: Model) -> type[nn.Module]:
     try:
         found = pkgutil.resolve_name(model.head)
     except (ImportError, AttributeError) as error:
-        raise JobError(f"model.head: can't import {model.head} ({error}); is it on PYTHONPATH?") from None
+        raise JobError(
+            f"model.head: can't import {model.head} ({error}); is it on PYTHONPATH?"
+        ) from None
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise JobError(f"model.head: {model.head} is no subclass of torch.nn.Module")
     return found

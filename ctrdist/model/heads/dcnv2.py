@@ -15,7 +15,9 @@ class DCNv2(nn.Module):
         super().__init__()
         size, rank = shape.flat, model.cross_rank
         self.cross = nn.ModuleList(
-            nn.Sequential(glorot(size, rank, bias=False), glorot(rank, size)) if rank else glorot(size, size)
+            nn.Sequential(glorot(size, rank, bias=False), glorot(rank, size))
+            if rank
+            else glorot(size, size)
             for _ in range(model.cross_layers)
         )
         self.mlp = MLP(size, model.mlp, 1)

@@ -17,7 +17,9 @@ class FinalMLP(nn.Module):
         streams = (model.mlp, model.second_mlp or model.mlp)
         self.gates = nn.ModuleList(Gate(model, shape, names) for names in model.gate_fields)
         self.streams = nn.ModuleList(MLP(shape.flat, stream) for stream in streams)
-        self.fusion = BilinearFusion(streams[0].widths[-1], streams[1].widths[-1], model.fusion_heads)
+        self.fusion = BilinearFusion(
+            streams[0].widths[-1], streams[1].widths[-1], model.fusion_heads
+        )
 
     def forward(self, fields: Fields) -> Tensor:
         e = fields.vectors
@@ -34,7 +36,9 @@ class Gate(nn.Module):
             raise JobError(f"model.gate_fields: no field {name!r}; {suggestion(name, shape.names)}")
         self.fields = [shape.names.index(name) for name in names]
         self.context = None if names else nn.Parameter(torch.randn(1, shape.dim) * model.init_std)
-        self.mlp = MLP(shape.dim * max(len(names), 1), config.MLP(widths=model.gate_widths), shape.flat)
+        self.mlp = MLP(
+            shape.dim * max(len(names), 1), config.MLP(widths=model.gate_widths), shape.flat
+        )
 
     def forward(self, e: Tensor) -> Tensor:
         context = e[:, self.fields].flatten(1) if self.context is None else self.context

@@ -53,7 +53,9 @@ class FactorisedInner(nn.Module):
 class PairwiseOuter(nn.Module):
     def __init__(self, shape: Shape, units: int) -> None:
         super().__init__()
-        self.linear = _over(pair_count(shape.fields) * shape.dim**2, units, "model.outer: sum_pooled")
+        self.linear = _over(
+            pair_count(shape.fields) * shape.dim**2, units, "model.outer: sum_pooled"
+        )
 
     def forward(self, fields: Fields) -> Tensor:
         return self.linear(outer_products(fields.vectors))

@@ -1,0 +1,86 @@
+"""Finding a good checkpoint, and loading it under any number of workers and any plan."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ctrdist import storage
+from ctrdist.checkpoint.stored import Checkpoint, committed, open_checkpoint
+from ctrdist.errors import Damaged, JobError
+from ctrdist.train.shard import Shard
+
+T = TypeVar("T")
+Tell = Callable[[str], None]
+
+
+def first_good(uris: Iterable[str], use: Callable[[Checkpoint], T], tell: Tell) -> T | None:
+    """Uses the first of these checkpoints that is whole. None if there are none at all."""
+    damage: Damaged | None = None
+    for uri in uris:
+        if damage:
+            tell(f"Warning: {damage}. Trying {uri} instead.")
+        try:
+            return use(open_checkpoint(uri))
+        except Damaged as error:
+            damage = error
+    if damage:
+        raise Damaged(f"{damage}, and no earlier one is left; to start again, delete its folder")
+    return None
+
+
+def use_outcome(run: str, use: Callable[[Checkpoint], T], tell: Tell) -> T:
+    """Uses the checkpoint that stands for a run, or a checkpoint's own folder."""
+
+    def candidates() -> Iterator[str]:
+        if storage.exists(f"{run}/manifest.json"):
+            yield run
+            return
+        uris, result = list(committed(run)), storage.read_json(f"{run}/result.json")
+        if not uris:
+            raise JobError(f"{run} has no checkpoint; name the run_dir of a trained run")
+        if not result:
+            tell(f"{run} is not finished; using its newest checkpoint.")
+        else:
+            yield (chosen := f"{run}/checkpoints/{result['checkpoint']}")
+            uris = [uri for uri in uris if uri < chosen]
+        yield from uris
+
+    used = first_good(candidates(), lambda checkpoint: [use(checkpoint)], tell)
+    assert used
+    return used[0]
+
+
+def load(checkpoint: Checkpoint, shards: Sequence[Shard]) -> Checkpoint:
+    """Each worker reads its own shards, in place. If one finds damage, all raise."""
+    problem: Exception | None = None
+    try:
+        for shard in shards:
+            stored = checkpoint.tensors.get(shard.name)
+            if not stored or stored.shape != shard.shape:
+                has = f"the shape {stored.shape}" if stored else "no such tensor"
+                raise JobError(
+                    f"the model's {shard.name} has the shape {shard.shape}, but {checkpoint.uri} "
+                    f"has {has}"
+                )
+            with torch.no_grad():
+                checkpoint.read_into(shard.name, shard.tensor, shard.row, shard.column)
+    except JobError as error:
+        problem = error
+    problems: list[Exception | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(problems, problem)
+    for problem in filter(None, problems):
+        raise problem
+    return checkpoint
+
+
+def resume(run_dir: str, state: Sequence[Shard], tell: Tell) -> Checkpoint | None:
+    """Loads the newest good checkpoint. Newer, damaged ones no longer count."""
+    listed = [list(committed(run_dir)) if dist.get_rank() == 0 else []]
+    dist.broadcast_object_list(listed)
+    loaded = first_good(listed[0], lambda checkpoint: load(checkpoint, state), tell)
+    if loaded and dist.get_rank() == 0:
+        for uri in listed[0][: listed[0].index(loaded.uri)]:
+            storage.remove(f"{uri}/manifest.json")
+    return loaded

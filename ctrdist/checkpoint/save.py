@@ -1,0 +1,131 @@
+"""Saving in the background. Training waits only while the state is copied to buffers."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ctrdist import storage
+from ctrdist.checkpoint import stored
+from ctrdist.checkpoint.stored import Manifest, Origin, Piece, Stored
+from ctrdist.errors import Damaged, RunError
+from ctrdist.train.progress import Progress
+from ctrdist.train.shard import Shard, whole
+
+
+class Saver:
+    """Every worker makes one and calls `save` at the same steps. Each writes its own shards."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        state: Callable[[], list[Shard]],
+        fitted: Mapping[str, np.ndarray],
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.origin, self._state, self._before_commit = origin, state, before_commit
+        self._rank, self._run_dir = dist.get_rank(), origin.job.run_dir
+        # Collectives of two threads on one group would pair up in any order.
+        timeout = timedelta(seconds=origin.job.resources.timeout_seconds + 60)
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._encoder = [whole(f"encoder/{n}", torch.from_numpy(a)) for n, a in fitted.items()]
+        # Filled now, so that no save has to wait for fresh pages.
+        self._buffers = [
+            torch.zeros(s.tensor.shape, dtype=s.tensor.dtype, pin_memory=s.tensor.is_cuda)
+            for s in self._own(state())
+        ]
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._pending: Future[None] | None = None
+
+    def save(self, progress: Progress) -> None:
+        self.wait()
+        if torch.cuda.is_initialized():  # kernels may still be writing to tables in host memory
+            torch.cuda.synchronize()
+        pairs = zip(self._own(self._state()), self._buffers, strict=True)
+        copies = [shard._replace(tensor=buffer.copy_(shard.tensor)) for shard, buffer in pairs]
+        self._pending = self._thread.submit(self._write, copies + self._own(self._encoder), progress)
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _own(self, shards: Sequence[Shard]) -> list[Shard]:
+        return [shard for shard in shards if self._rank == 0 or not shard.replicated]
+
+    def _write(self, shards: Sequence[Shard], progress: Progress) -> None:
+        uri = stored.folder(self._run_dir, progress.step)
+
+        def write_shards() -> list[tuple[str, Stored]]:
+            with storage.writing(stored.rank_file(uri, self._rank)) as file:
+                return [(shard.name, _write_shard(file, shard, self._rank)) for shard in shards]
+
+        def commit() -> None:
+            tensors: dict[str, Stored] = {}
+            for name, part in (entry for entries in written for entry in entries):
+                if tensors.setdefault(name, part) is not part:
+                    tensors[name].pieces += part.pieces
+            self._before_commit()
+            manifest = Manifest(origin=self.origin, progress=progress, tensors=tensors)
+            storage.write(f"{uri}/manifest.json", manifest.sealed())
+            _prune(self._run_dir, self.origin.job.checkpoint.keep)
+
+        try:
+            written = self._together(write_shards)
+            self._together(commit if self._rank == 0 else lambda: None)
+        except RunError:
+            with contextlib.suppress(OSError):  # gives a full disk its room back
+                if not storage.exists(f"{uri}/manifest.json"):
+                    storage.remove(stored.rank_file(uri, self._rank))
+            raise
+
+    def _together(self, act: Callable[[], Any]) -> list[Any]:
+        """Every worker's result. If storage fails one of them, all raise."""
+        try:
+            outcome = act()
+        except OSError as error:
+            outcome = RunError(f"saving failed: {error}. Earlier checkpoints are whole")
+        outcomes: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(outcomes, outcome, self._group)
+        for outcome in outcomes:
+            if isinstance(outcome, RunError):
+                raise outcome
+        return outcomes
+
+
+def _write_shard(file: BinaryIO, shard: Shard, rank: int) -> Stored:
+    (rows, columns), pieces = shard.tensor.shape, []
+    size = max(1, stored.PIECE_BYTES // max(1, columns * shard.tensor.itemsize))
+    for start in range(0, rows if columns else 0, size):
+        block = shard.tensor[start : start + size]
+        content = block.view(-1).view(torch.uint8).numpy().data
+        place = (shard.row + start, len(block), shard.column, columns)
+        pieces.append(Piece(rank, file.tell(), *place, hashlib.sha256(content).hexdigest()))
+        file.write(content)
+    dtype: Any = str(shard.tensor.dtype).removeprefix("torch.")
+    return Stored(dtype=dtype, shape=shard.shape, pieces=pieces)
+
+
+def _prune(run_dir: str, keep: int) -> None:
+    """Keeps the newest, and the best that each of them knows of: a resume may need any."""
+    kept: list[Progress] = []
+    for uri in stored.committed(run_dir):
+        if len(kept) < keep:
+            with contextlib.suppress(Damaged):
+                kept.append(stored.open_checkpoint(uri).progress)
+    wanted = {step for progress in kept for step in (progress.step, progress.best_step)}
+    for step in stored.steps_in(run_dir):
+        if step not in wanted and step < kept[0].step:
+            storage.remove(f"{stored.folder(run_dir, step)}/manifest.json")
+            storage.remove(stored.folder(run_dir, step))

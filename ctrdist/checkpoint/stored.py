@@ -1,0 +1,164 @@
+"""A checkpoint in storage: raw pieces of tensors, and a JSON manifest that says where they go.
+
+Nothing in it is a pickle, and the manifest names no file, so reading one runs none of its content.
+"""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from ctrdist import storage
+from ctrdist.config.job import Job
+from ctrdist.data.encoder import Encoder
+from ctrdist.errors import Damaged, JobError, check_version
+from ctrdist.train.progress import Progress
+
+VERSION = 1
+PIECE_BYTES = 2**25
+
+
+class Piece(NamedTuple):
+    """A rectangle of a tensor, row by row, in the file of one rank."""
+
+    rank: int
+    offset: int
+    row: int
+    rows: int
+    column: int
+    columns: int
+    sha256: str
+
+
+class Stored(BaseModel):
+    dtype: Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"]
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[1:])
+
+
+class Origin(BaseModel):
+    """What is the same in every checkpoint of a run."""
+
+    job: Job
+    data: str
+    """The fingerprint of the prepared rows."""
+    encoder: str
+    epoch_steps: int
+    widths: dict[str, int]
+    """Of each table, without its padding."""
+
+
+class Manifest(BaseModel):
+    origin: Origin
+    progress: Progress
+    tensors: dict[str, Stored]
+
+    def sealed(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps({"version": VERSION, "sha256": _digest(content), **content}).encode()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    uri: str
+    origin: Origin
+    progress: Progress
+    tensors: dict[str, Stored]
+
+    def read_into(self, name: str, target: Tensor, row: int = 0, column: int = 0) -> None:
+        """Fills `target`, [rows, columns], from that place on, however the tensor was sharded."""
+        stored, filled = self.tensors[name], 0
+        for piece in stored.pieces:
+            top, bottom = max(row, piece.row), min(row + len(target), piece.row + piece.rows)
+            left = max(column, piece.column)
+            right = min(column + target.shape[1], piece.column + piece.columns)
+            if top < bottom and left < right:
+                content = self._read(name, piece)[top - piece.row : bottom - piece.row]
+                place = target[top - row : bottom - row, left - column : right - column]
+                place.copy_(content[:, left - piece.column : right - piece.column])
+                filled += place.numel()
+        if filled != target.numel():
+            raise Damaged(f"the checkpoint {self.uri} is damaged: it lacks a part of {name}")
+
+    def tensor(self, name: str) -> Tensor:
+        stored = self.tensors[name]
+        whole = torch.empty(stored.rows, stored.columns, dtype=getattr(torch, stored.dtype))
+        self.read_into(name, whole)
+        return whole.view(stored.shape)
+
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        names = [name for name in self.tensors if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.tensor(name) for name in names}
+
+    def encoder(self, job: Job) -> Encoder:
+        return Encoder(job, {name: t.numpy() for name, t in self.group("encoder/").items()})
+
+    def _read(self, name: str, piece: Piece) -> Tensor:
+        uri, dtype = rank_file(self.uri, piece.rank), getattr(torch, self.tensors[name].dtype)
+        size = piece.rows * piece.columns * dtype.itemsize
+        try:
+            with storage.open_file(uri) as file:
+                content = file.read_at(size, piece.offset) if piece.offset < file.size() else b""
+        except FileNotFoundError:
+            raise Damaged(f"the checkpoint {self.uri} is damaged: {uri} is gone") from None
+        if hashlib.sha256(content).hexdigest() != piece.sha256:
+            raise Damaged(f"the checkpoint {self.uri} is damaged: {uri} is cut or altered")
+        array = np.frombuffer(content, np.uint8).copy()
+        return torch.from_numpy(array).view(dtype).view(piece.rows, piece.columns)
+
+
+def folder(run_dir: str, step: int) -> str:
+    return f"{run_dir}/checkpoints/step-{step:09}"
+
+
+def rank_file(checkpoint: str, rank: int) -> str:
+    return f"{checkpoint}/rank-{rank}.bin"
+
+
+def steps_in(run_dir: str) -> list[int]:
+    """Of all checkpoint folders, newest first, whether or not they were finished."""
+    names = storage.children(f"{run_dir}/checkpoints")
+    return sorted((int(n[5:]) for n in names if re.fullmatch(r"step-\d+", n)), reverse=True)
+
+
+def committed(run_dir: str) -> Iterator[str]:
+    """The checkpoints that have a manifest, newest first."""
+    uris = (folder(run_dir, step) for step in steps_in(run_dir))
+    return (uri for uri in uris if storage.exists(f"{uri}/manifest.json"))
+
+
+def open_checkpoint(uri: str) -> Checkpoint:
+    damaged = Damaged(f"the checkpoint {uri} is damaged: its manifest.json is cut or altered")
+    try:
+        content = json.loads(storage.read(f"{uri}/manifest.json"))
+        version, digest = content.pop("version"), content.pop("sha256", None)
+    except (ValueError, KeyError, AttributeError, TypeError, FileNotFoundError):
+        raise damaged from None
+    check_version(f"the checkpoint {uri}", version, VERSION)
+    if digest != _digest(content):
+        raise damaged
+    try:
+        return Checkpoint(uri, **dict(Manifest.model_validate(content)))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise JobError(f"the checkpoint {uri} holds {key}, which this ctrdist can't read") from None
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

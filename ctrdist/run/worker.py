@@ -1,0 +1,149 @@
+"""What one worker does from start to end, once it has joined its process group."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ctrdist import storage
+from ctrdist.checkpoint import stored
+from ctrdist.checkpoint.load import first_good, load, resume
+from ctrdist.checkpoint.save import Saver
+from ctrdist.checkpoint.start import start_from_another_run
+from ctrdist.data.batch import Batch, Reading, read_ahead
+from ctrdist.errors import RunError, Stopped
+from ctrdist.run.launch import Launch
+from ctrdist.run.monitor import Monitor
+from ctrdist.run.status import Status
+from ctrdist.run.watchdog import watched
+from ctrdist.train.loop import Stepped, evaluate, training_steps
+from ctrdist.train.progress import Progress
+from ctrdist.train.step import Trainer
+
+Stream = Callable[[Reading], Iterable[Batch]]
+
+
+def work(launch: Launch, device: torch.device, stream: Stream = read_ahead) -> None:
+    """Trains from the newest good checkpoint on, and ends by writing `result.json`."""
+    job, split, status = launch.job, launch.prepared.splits["train"], Status(launch.job.run_dir)
+    rank, world = dist.get_rank(), dist.get_world_size()
+    with contextlib.ExitStack() as stack:
+        if rank == 0:
+            stack.enter_context(status.published())
+        trainer = Trainer(job, launch.layout, device, split.label_mean, split.rows * job.train.epochs)
+        stack.enter_context(watched(job, rank, world, lambda: trainer.clock.laps))
+        progress = _start(trainer, status)
+        monitor = Monitor(trainer, status, progress.step, launch.origin.epoch_steps * job.train.epochs)
+        if monitor.log:
+            stack.callback(monitor.log.close)
+        if not progress.finished(job, launch.origin.epoch_steps):
+            progress = _train(launch, monitor, progress, stream)
+        _finish(launch, monitor, progress)
+
+
+def _start(trainer: Trainer, status: Status) -> Progress:
+    workers = f"{trainer.world} {trainer.device.type} worker{'s' * (trainer.world > 1)}"
+    if checkpoint := resume(trainer.job.run_dir, trainer.state(), status.tell):
+        status.tell(f"Resuming from step {checkpoint.progress.step:,} on {workers}.")
+        return checkpoint.progress
+    if not start_from_another_run(trainer.job, trainer.state(), status.tell):
+        trainer.tables.initialise()
+    status.tell(f"Training on {workers}, in {'bf16' if trainer.bf16 else 'fp32'}.")
+    return Progress()
+
+
+def _train(launch: Launch, monitor: Monitor, progress: Progress, stream: Stream) -> Progress:
+    job, trainer, order = launch.job, monitor.trainer, launch.order("train")
+    steps = range(progress.step, order.steps * job.train.epochs)
+    batches = stream(launch.reading("train", order, trainer.rank, trainer.world, steps))
+    valid = _held_out(launch, trainer, "valid", job.validation.max_rows)
+    fitted = launch.prepared.encoder(job).fitted if trainer.rank == 0 else {}
+    store_log = monitor.log.store if monitor.log else lambda: None
+    saver = Saver(launch.origin, trainer.state, fitted, store_log)
+    stepping = training_steps(trainer, batches, order, progress, valid)
+    for stepped, due, stop in _decided(stepping, monitor):
+        monitor.observe(stepped)
+        progress = stepped.progress
+        if due or stop:
+            saver.save(progress)
+        saver.wait() if stop or stepped.last else saver.check()
+        trainer.clock.lap("saving")
+        if stop and not stepped.last:
+            raise Stopped(f"stopped and saved at step {progress.step:,}; the same command resumes")
+    return progress
+
+
+def _decided(steps: Iterable[Stepped], monitor: Monitor) -> Iterator[tuple[Stepped, bool, bool]]:
+    """Adds whether to save, and whether to stop. Rank 0's clock and `stop` file decide for all.
+
+    Its word travels during the next step, on the hosts, so that no device waits for it.
+    """
+    job, saved = monitor.job, time.monotonic()
+    timeout = timedelta(seconds=job.resources.timeout_seconds + 60)
+    group, word, sent = dist.new_group(backend="gloo", timeout=timeout), torch.zeros(2), None
+    for stepped in steps:
+        if sent:
+            sent.wait()
+        (late, stop), step = map(bool, word.tolist()), stepped.progress.step
+        regular = job.checkpoint.every_steps and step % job.checkpoint.every_steps == 0
+        due = bool(late or regular or stepped.last or step == stepped.progress.best_step)
+        saved = time.monotonic() if due else saved
+        word[0] = time.monotonic() - saved > (job.checkpoint.every_seconds or float("inf"))
+        word[1] = monitor.status.stop_asked
+        if monitor.trainer.world > 1 and not (stop or stepped.last):
+            sent = dist.broadcast(word, 0, group, async_op=True)
+        yield stepped, due, stop
+
+
+def _held_out(
+    launch: Launch, trainer: Trainer, split: str, max_rows: int | None = None
+) -> Callable[[], Iterable[Batch]] | None:
+    """Read by the worker itself: a Ray Data execution takes seconds to start."""
+    if split not in launch.prepared.splits:
+        return None
+    order = launch.order(split, max_rows)
+    reading = launch.reading(split, order, trainer.rank, trainer.world, range(order.steps))
+    return lambda: read_ahead(reading)
+
+
+def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
+    job, trainer = launch.job, monitor.trainer
+    _, _, trained, skipped = map(int, trainer.totals.tolist())
+    if not trained:
+        raise RunError("no batch had a finite loss; lower train.lr, or scale the numeric fields")
+    result: dict[str, Any] = {"steps": progress.step, "rows_trained": trained}
+    speed, chosen = monitor.speed(), stored.folder(job.run_dir, progress.step)
+    if job.validation.patience and progress.best_step not in (None, progress.step):
+        uris = [stored.folder(job.run_dir, progress.best_step or 0), chosen]
+        best = first_good(uris, lambda found: load(found, trainer.state()), monitor.status.tell)
+        chosen = best.uri if best else chosen
+    curves = {}
+    for split in ("valid", "test"):
+        batches = _held_out(launch, trainer, split)
+        metrics = evaluate(trainer, batches()) if batches else None
+        result[split] = metrics and metrics.result()
+        curves[split] = metrics and metrics.curves()
+    nodes: list[Any] = [None] * trainer.world
+    dist.all_gather_object(nodes, os.environ.get("CTRDIST_NODE", socket.gethostname()))
+    result |= {
+        "rows_skipped": skipped,
+        "checkpoint": chosen.rpartition("/")[2],
+        "best_step": progress.best_step,
+        "nodes": nodes,
+        "device": trainer.device.type,
+        "precision": "bf16" if trainer.bf16 else "fp32",
+        "compiled": trainer.compiled,
+        **speed,
+        "tables": [asdict(table) for table in trainer.tables.plan.tables],
+    }
+    if monitor.log:
+        monitor.log.store()
+        storage.write_json(f"{job.run_dir}/curves.json", curves)
+        storage.write_json(f"{job.run_dir}/result.json", result)
