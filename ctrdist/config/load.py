@@ -33,19 +33,21 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_boolean)
 
 
-def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
-    return check_job(read_tree(path, overrides), str(path))
-
-
-def read_tree(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Tree:
-    """The job's keys, merged but not yet checked."""
-    tree = _read(Path(path), ())
+def load_job(source: str | os.PathLike[str] | Job, overrides: Iterable[str] = ()) -> Job:
+    if isinstance(source, Job):
+        tree, origin = tree_of(source), "the job"
+    else:
+        tree, origin = _read(Path(source), ()), str(source)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise JobError(f"{override!r} is no override; write key=value, as in train.epochs=2")
         tree = with_key(tree, key, _parse(text, override))
-    return tree
+    return check_job(tree, origin)
+
+
+def tree_of(job: Job) -> Tree:
+    return job.model_dump(mode="json", exclude_defaults=True)
 
 
 def with_key(tree: Tree, key: str, value: Any) -> Tree:
@@ -66,7 +68,7 @@ def check_job(tree: Tree, origin: str) -> Job:
 
 def job_text(job: Job) -> str:
     """A job file that stands alone."""
-    return yaml.safe_dump(job.model_dump(mode="json", exclude_defaults=True), sort_keys=False)
+    return yaml.safe_dump(tree_of(job), sort_keys=False)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:

@@ -111,6 +111,7 @@ class Preparation:
         manifest = {
             "version": shards.VERSION,
             "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
+            "task": self.job.task,
             "splits": splits,
             "fields": tally.fields(
                 encoder, {name: split["rows"] for name, split in splits.items()}

@@ -34,6 +34,7 @@ class Prepared:
     uri: str
     fingerprint: str
     """Equal for the same encoded rows, wherever their files lay."""
+    task: str
     splits: dict[str, Split]
     fields: dict[str, dict[str, Any]]
     bad_rows: int
@@ -52,7 +53,8 @@ def open_prepared(uri: str) -> Prepared | None:
         )
         for name, split in manifest["splits"].items()
     }
-    return Prepared(uri, manifest["fingerprint"], splits, manifest["fields"], manifest["bad_rows"])
+    facts = {key: manifest[key] for key in ("fingerprint", "task", "fields", "bad_rows")}
+    return Prepared(uri=uri, splits=splits, **facts)
 
 
 def save_fitted(uri: str, fitted: Mapping[str, np.ndarray]) -> None:

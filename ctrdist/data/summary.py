@@ -93,8 +93,8 @@ def _key_counts(held: Keys, ids: np.ndarray | None, chosen: np.ndarray) -> dict[
     return found
 
 
-def describe(prepared: Prepared, binary: bool) -> str:
-    lines = [f"Prepared data: {prepared.uri}"]
+def describe(prepared: Prepared) -> str:
+    lines, binary = [f"Prepared data: {prepared.uri}"], prepared.task == "binary"
     for name, split in prepared.splits.items():
         labels = (
             f"{split.label_mean:.2%} positive" if binary else f"mean label {split.label_mean:.4g}"

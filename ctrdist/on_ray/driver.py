@@ -46,7 +46,7 @@ class Driver:
         large = preparation.bytes > IN_PROCESS_BYTES
         prepared = preparation.run(spread) if large and self.cluster else preparation.run()
         if to_train:
-            self.tell(describe(prepared, job.task == "binary") + "\n")
+            self.tell(describe(prepared) + "\n")
         return prepared
 
 

@@ -12,20 +12,24 @@ from ctrdist.errors import JobError, RunError
 SUPPORTED = {"2.13": ("1.8.0", "1.8.0"), "2.11": ("1.6.0", "1.6.1")}
 """For each torch: the FBGEMM and the TorchRec that go with it."""
 COMPILE_FROM_ROWS = 5_000_000
+_HERE = "this machine"
 
 
 def installed() -> dict[str, str | None]:
+    """The versions that matter, and under `driver` the CUDA that torch can use here, if any."""
+
     def version(name: str) -> str | None:
         try:
             return metadata.version(name)
         except metadata.PackageNotFoundError:
             return None
 
-    names = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec", "ray", "pyarrow")
-    return {name: version(name) for name in names}
+    names = ("torch", "fbgemm-gpu", "fbgemm-gpu-cpu", "torchrec")
+    driver = torch.version.cuda if torch.cuda.is_available() else None
+    return {name: version(name) for name in names} | {"driver": driver}
 
 
-def check_versions(found: dict[str, str | None], cuda: bool, where: str = "this machine") -> None:
+def check_versions(found: dict[str, str | None], device: str, where: str = _HERE) -> None:
     """Looks at versions alone: importing a wrong pair ends in a linker error."""
 
     def minor(version: str | None) -> str:
@@ -33,30 +37,33 @@ def check_versions(found: dict[str, str | None], cuda: bool, where: str = "this 
 
     series = minor(found["torch"]) if minor(found["torch"]) in SUPPORTED else next(iter(SUPPORTED))
     fbgemm, torchrec = SUPPORTED[series]
+    # The CUDA build of FBGEMM also runs on CPU, but can be imported only where there is a driver.
+    cuda = device == "cuda" or bool(found["driver"] and found["fbgemm-gpu"])
     build, other = ("fbgemm-gpu", "fbgemm-gpu-cpu") if cuda else ("fbgemm-gpu-cpu", "fbgemm-gpu")
     wanted = {"torch": f"{series}.0", build: fbgemm, "torchrec": torchrec}
     wrong = [name for name, version in wanted.items() if minor(found[name]) != minor(version)]
     if not wrong and not found[other]:
         return
-    pip = f"{sys.executable if where == 'this machine' else 'python'} -m pip"
+    pip = f"{sys.executable if where == _HERE else 'python'} -m pip"
     commands = [f"{pip} uninstall -y {build} {other}"] if found[other] else []
     extras = " iopath pyre-extensions tensordict torchmetrics==1.0.3" * (not found["torchrec"])
     commands.append(f"{pip} install torch=={series}.0 {build}=={fbgemm}{extras}")
     commands.append(f"{pip} install --no-deps torchrec=={torchrec}")
-    has = ", ".join(
-        f"{name} {found[name] or 'missing'}"
-        for name in (*wanted, other)
-        if name != other or found[name]
-    )
+    shown = [*wanted, other] if found[other] else wanted
+    has = ", ".join(f"{name} {found[name] or 'missing'}" for name in shown)
     needs = ", ".join(f"{name} {version}" for name, version in wanted.items())
     raise RunError(
         f"{where} has {has}, but training needs {needs}. Run:\n  {' && '.join(commands)}"
     )
 
 
-def has_driver() -> bool:
-    """The CUDA build of FBGEMM can be imported only where there is an NVIDIA driver."""
-    return torch.cuda.is_available()
+def check_this_machine(job: Job) -> None:
+    found, asked = installed(), job.resources.device
+    if asked == "cuda" and not found["driver"]:
+        raise JobError("resources.device: this machine has no GPU that torch can use")
+    device = "cuda" if found["driver"] and asked != "cpu" else "cpu"
+    check_device(job, device)
+    check_versions(found, device)
 
 
 def check_device(job: Job, device: str) -> None:
@@ -80,6 +87,6 @@ def uses_bf16(job: Job, device: torch.device) -> bool:
 
 
 def compiles(job: Job, rows: int) -> bool:
-    """Compiling takes about half a minute when its cache is cold, which a short run can't win back."""
+    """With a cold cache, compiling takes half a minute, which a short run can't win back."""
     wanted = rows >= COMPILE_FROM_ROWS if job.train.compile == "auto" else job.train.compile
     return bool(wanted and shutil.which("g++"))

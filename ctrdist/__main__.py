@@ -1,0 +1,3 @@
+from ctrdist.cli import main
+
+raise SystemExit(main())

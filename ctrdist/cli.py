@@ -1,0 +1,138 @@
+"""Arguments and printing. Each command calls the function of its name in `ctrdist.api`."""
+
+import argparse
+import inspect
+import json
+import signal
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ctrdist import __version__, api
+from ctrdist.errors import JobError, RunError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
+    function, show = options.pop("function"), options.pop("show")
+    leading = [options.pop("job"), *options.pop("overrides")] if "job" in options else []
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if text := show(function(*leading, **options)):
+            print(text)
+    except (JobError, RunError, OSError) as error:
+        api.tell(f"ctrdist: {error}")
+        return 2 if isinstance(error, JobError) else 1
+    except KeyboardInterrupt:
+        api.tell("ctrdist: interrupted")
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    return 0
+
+
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    parser = _parser()
+    known, rest = parser.parse_known_args(arguments)
+    if rest and "overrides" in known and not any(word.startswith("-") for word in rest):
+        known.overrides += rest  # argparse takes no positional arguments after an option
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return vars(known)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ctrdist", description="Trains click-through-rate models.")
+    parser.add_argument("--version", action="version", version=f"ctrdist {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(function: Callable[..., Any], show: Callable[[Any], Any], *names: str) -> Any:
+        """Returns the way to add options. Those that are not given keep the function's default."""
+        summary = str(function.__doc__).splitlines()[0].partition(" Returns")[0]
+        sub = commands.add_parser(
+            function.__name__, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        sub.set_defaults(function=function, show=show)
+        for name in names:
+            several = "+" if name in ("data", "runs") else None
+            sub.add_argument(name, metavar=name.upper().removesuffix("S"), nargs=several)
+        if "job" in names:
+            sub.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+        if "overwrite" in inspect.signature(function).parameters:
+            sub.add_argument("--overwrite", action="store_true", help="replace an existing output")
+        return sub.add_argument
+
+    command(api.demo, _metrics)
+    add = command(api.synth, lambda files: f"Wrote {len(files)} file(s).", "out")
+    add("--rows", type=int, required=True)
+    add("--seed", type=int)
+    add = command(api.init, lambda doubts: "\n".join(f"Unsure: {d}" for d in doubts), "data")
+    add("--label", metavar="COLUMN", help="a name, or a position from 0; -1 is the last")
+    add("--positive", metavar="VALUE", help="the label of a click")
+    add("-o", "--output", metavar="JOB", required=True)
+    command(api.recipes, "\n".join, "out")
+    command(api.prepare, _prepared, "job")
+    command(api.train, _result, "job")
+    add = command(api.evaluate, lambda found: json.dumps(found, indent=1), "run", "data")
+    add("--group-by", metavar="COLUMN", help="add the mean AUC within this column's groups (GAUC)")
+    add("--slice", dest="slices", metavar="COLUMN", action="append", help="add metrics by value")
+    add("--importance", action="store_true", help="add each field's importance by permutation")
+    add = command(api.export, lambda size: f"Wrote {size / 1e6:,.1f} MB.", "run", "bundle")
+    add("--dtype", choices=["fp32", "fp16", "int8"], help="of the tables (default: fp32)")
+    add("--onnx", action="store_true", help="add onnx/model.onnx")
+    add = command(api.predict, lambda rows: f"Scored {rows:,} rows.", "bundle", "data", "out")
+    add("--keep", metavar="COLUMN", action="append", help="carry this column through")
+    add("--address", help="run on Ray Data: local, auto or host:port")
+    add = command(api.plan, str, "job")
+    add("--nodes", type=int, required=True)
+    add("--gpus-per-node", type=int, required=True)
+    add("--gpu-memory", type=float, metavar="GB", help="of one GPU (default: 80)")
+    add("--host-memory", type=float, metavar="GB", help="of one node (default: 1000)")
+    dashboard = {"metavar": "URL", "required": True, "help": "Ray's dashboard: http://HOST:8265"}
+    add = command(api.submit, str, "job")
+    add("--address", **dashboard)
+    add("--no-wait", dest="wait", action="store_false", help="print the job's id and return")
+    for function in (api.status, api.follow, api.stop):
+        command(function, lambda text: text, "name")("--address", **dashboard)
+    command(api.tune, _trials, "job")
+    command(api.report, lambda _: None, "runs")("-o", "--output", metavar="FILE", required=True)
+    return parser
+
+
+def _prepared(prepared: Any) -> str:
+    from ctrdist.data.summary import describe
+
+    return describe(prepared)
+
+
+def _metrics(found: dict[str, Any]) -> str:
+    names = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
+    figures = [
+        f"{names[key]} " + (f"{value:.4f}" if value is not None else f"undefined ({why})")
+        for key, value in found.items()
+        if key in names
+        for why in [found.get("undefined", {}).get(key)]
+    ]
+    return f"{', '.join(figures)} on {found['rows']:,} rows"
+
+
+def _result(result: dict[str, Any]) -> str:
+    lines = [f"Trained {result['rows_trained']:,} rows in {result['steps']:,} steps."]
+    if result["rows_skipped"]:
+        lines.append(f"Skipped {result['rows_skipped']:,} rows of batches that were not finite.")
+    if result["rows_per_second"]:
+        seconds, total = result["seconds"], sum(result["seconds"].values())
+        order = sorted(seconds, key=seconds.get, reverse=True)
+        shares = ", ".join(f"{part} {seconds[part] / total:.0%}" for part in order)
+        lines.append(f"{result['rows_per_second']:,.0f} rows/s. Time: {shares}.")
+        if seconds.get("data", 0) > max(0.1 * total, 2):
+            lines.append("The workers waited for data; raise resources.readers_per_worker.")
+    lines += [f"{split}: {_metrics(result[split])}" for split in ("valid", "test") if result[split]]
+    return "\n".join(lines)
+
+
+def _trials(trials: list[dict[str, Any]]) -> str:
+    return "\n".join(
+        f"trial {t['trial']}: {t['outcome']}; "
+        + " ".join(f"{key}={json.dumps(value)}" for key, value in t["values"].items())
+        for t in trials
+    )

@@ -1,0 +1,5 @@
+extends: base.yaml
+run_dir: runs/frappe/fm
+model: {name: fm}
+train: {lr: 0.003}
+tables: {l2: 0.00001}
