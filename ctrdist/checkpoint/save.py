@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ctrdist import storage
 from ctrdist.checkpoint import stored
+from ctrdist.checkpoint.seal import write_sealed
 from ctrdist.checkpoint.stored import Manifest, Origin, Piece, Stored
 from ctrdist.errors import Damaged, RunError
 from ctrdist.train.progress import Progress
@@ -78,7 +79,7 @@ class Saver:
                     tensors[name].pieces += part.pieces
             self._before_commit()
             manifest = Manifest(origin=self.origin, progress=progress, tensors=tensors)
-            storage.write(f"{uri}/manifest.json", manifest.sealed())
+            write_sealed(f"{uri}/manifest.json", manifest, stored.VERSION)
             _prune(self._run_dir, self.origin.job.checkpoint.keep)
 
         try:

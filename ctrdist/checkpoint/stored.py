@@ -4,22 +4,22 @@ Nothing in it is a pickle, and the manifest names no file, so reading one runs n
 """
 
 import hashlib
-import json
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from torch import Tensor
 
 from ctrdist import storage
+from ctrdist.checkpoint.seal import read_sealed
 from ctrdist.config.job import Job
 from ctrdist.data.encoder import Encoder
-from ctrdist.errors import Damaged, JobError, check_version
+from ctrdist.errors import Damaged
 from ctrdist.train.progress import Progress
 
 VERSION = 1
@@ -68,10 +68,6 @@ class Manifest(BaseModel):
     origin: Origin
     progress: Progress
     tensors: dict[str, Stored]
-
-    def sealed(self) -> bytes:
-        content = self.model_dump(mode="json")
-        return json.dumps({"version": VERSION, "sha256": _digest(content), **content}).encode()
 
 
 @dataclass(frozen=True)
@@ -144,21 +140,5 @@ def committed(run_dir: str) -> Iterator[str]:
 
 
 def open_checkpoint(uri: str) -> Checkpoint:
-    damaged = Damaged(f"the checkpoint {uri} is damaged: its manifest.json is cut or altered")
-    try:
-        content = json.loads(storage.read(f"{uri}/manifest.json"))
-        version, digest = content.pop("version"), content.pop("sha256", None)
-    except (ValueError, KeyError, AttributeError, TypeError, FileNotFoundError):
-        raise damaged from None
-    check_version(f"the checkpoint {uri}", version, VERSION)
-    if digest != _digest(content):
-        raise damaged
-    try:
-        return Checkpoint(uri, **dict(Manifest.model_validate(content)))
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise JobError(f"the checkpoint {uri} holds {key}, which this ctrdist can't read") from None
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+    manifest = read_sealed(f"{uri}/manifest.json", Manifest, VERSION, f"the checkpoint {uri}")
+    return Checkpoint(uri, **dict(manifest))

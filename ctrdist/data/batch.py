@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist.data.encoder import Layout
+from ctrdist.data.engine import one_ahead
 from ctrdist.data.order import Order
 from ctrdist.data.shards import read_units
 
@@ -103,7 +103,4 @@ class Reading:
 
 def read_ahead(reading: Reading) -> Iterator[Batch]:
     """The batches, read in this process, one round ahead of their use."""
-    with ThreadPoolExecutor(1) as thread:
-        futures = (thread.submit(reading.read, round) for round in reading.rounds)
-        for future, _ in itertools.pairwise(itertools.chain(futures, [None])):
-            yield from future.result() if future else ()
+    return itertools.chain.from_iterable(one_ahead(reading.read, reading.rounds))

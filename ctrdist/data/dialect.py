@@ -69,7 +69,8 @@ def split_lines(
             Counter(len(row) for row in cells(delimiter) if len(row) > 1).values(), default=0
         )
 
-    delimiter = delimiter or max("\t,;|", key=agreeing)
+    if not (delimiter and any(delimiter in line for line in lines)):
+        delimiter = max("\t,;|", key=agreeing)
     rows = cells(delimiter)
     check_width(uri, max(map(len, rows)))
     return delimiter, rows

@@ -128,9 +128,7 @@ class Encoder:
         for field in self.fields:
             held = values.get(field.name)
             if held is None:
-                crossed = [ids[name] for name in field.feature.columns or ()]
-                keys = functools.reduce(crossed_keys, crossed, np.zeros(len(crossed[0]), np.int64))
-                ids[field.name] = hashed_ids(keys, field.hash_size)
+                ids[field.name] = crossed_ids(field, ids)
             elif isinstance(held, Keys) and field.hash_size:
                 ids[field.name] = hashed_ids(held.keys, field.hash_size)
             elif isinstance(held, Keys):
@@ -173,6 +171,12 @@ class Encoder:
         x = x.astype(np.float32)
         x[np.isnan(x)] = 0
         return np.copysign(np.log1p(np.abs(x)), x) if field.feature.scale == "log" else x
+
+
+def crossed_ids(cross: Field, ids: Mapping[str, np.ndarray]) -> np.ndarray:
+    parts = [ids[name] for name in cross.feature.columns or ()]
+    keys = functools.reduce(crossed_keys, parts, np.zeros(len(parts[0]), np.int64))
+    return hashed_ids(keys, cross.hash_size)
 
 
 def _looked_up(keys: np.ndarray, vocabulary: np.ndarray) -> np.ndarray:

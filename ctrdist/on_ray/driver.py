@@ -1,4 +1,4 @@
-"""`prepare` and `train`, as the driver goes through them. Ray starts only once it is needed."""
+"""The commands that use Ray, as the driver goes through them. Ray starts once it is needed."""
 
 import contextlib
 import functools
@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ctrdist import storage
-from ctrdist.config.job import Job
+from ctrdist.config.job import Job, Resources
 from ctrdist.data.prepare import Preparation
 from ctrdist.data.shards import Prepared, open_prepared
 from ctrdist.data.summary import describe
+from ctrdist.export.scoring import Scoring
 from ctrdist.on_ray import preflight
 from ctrdist.on_ray.cluster import Cluster, connected, named_address
 from ctrdist.on_ray.datasets import spread
@@ -70,3 +71,8 @@ def train(job: Job, tell: Callable[[str], None]) -> dict[str, Any]:
         else:
             fit(launch, preflight.needs_of(job, driver.cluster), tell)
     return dict(storage.read_json(f"{job.run_dir}/result.json"))
+
+
+def predict(scoring: Scoring, address: str) -> int:
+    with connected(Resources(address=address)):
+        return scoring.run(spread)
