@@ -56,7 +56,8 @@ def init(
     from ctrdist.data.draft import draft_job
 
     target = _new(output, overwrite)
-    text, doubts = draft_job(_named(data), Path(output).stem, label, positive)
+    run_dir = f"{os.path.dirname(target)}/runs/{Path(target).stem}"
+    text, doubts = draft_job(_places(data), run_dir, label, positive)
     storage.write(target, text.encode())
     return doubts
 
@@ -149,9 +150,13 @@ def plan(
     host_memory: float = 1000,
 ) -> "Plan":
     """Shows where each table would go, and whether they fit. Memory is in GB, a GPU and a node."""
+    loaded = _job(job, overrides)
+    from ctrdist.train import runtime
+
+    runtime.check_versions(runtime.installed(), "cpu")
     from ctrdist.run.planning import plan_for
 
-    return plan_for(_job(job, overrides), nodes, gpus_per_node, gpu_memory, host_memory, tell)
+    return plan_for(loaded, nodes, gpus_per_node, gpu_memory, host_memory)
 
 
 def submit(job: Place, *overrides: str, address: str, wait: bool = True) -> str:
@@ -215,12 +220,9 @@ def _job(job: Place | Job, overrides: Sequence[str]) -> Job:
     return loaded
 
 
-def _named(places: Places) -> list[str]:
-    return [os.fspath(p) for p in ([places] if isinstance(places, str | os.PathLike) else places)]
-
-
 def _places(places: Places) -> list[str]:
-    return [storage.absolute(place) for place in _named(places)]
+    several = [places] if isinstance(places, str | os.PathLike) else places
+    return [storage.absolute(place) for place in several]
 
 
 def _new(place: Place, overwrite: bool, advice: str = ", or add --overwrite") -> str:

@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(api.predict, lambda rows: f"Scored {rows:,} rows.", "bundle", "data", "out")
     add("--keep", metavar="COLUMN", action="append", help="carry this column through")
     add("--address", help="run on Ray Data: local, auto or host:port")
-    add = command(api.plan, str, "job")
+    add = command(api.plan, _plan, "job")
     add("--nodes", type=int, required=True)
     add("--gpus-per-node", type=int, required=True)
     add("--gpu-memory", type=float, metavar="GB", help="of one GPU (default: 80)")
@@ -102,6 +102,12 @@ def _prepared(prepared: Any) -> str:
     from ctrdist.data.summary import describe
 
     return describe(prepared)
+
+
+def _plan(plan: Any) -> str:
+    from ctrdist.run.planning import describe
+
+    return describe(plan)
 
 
 def _metrics(found: dict[str, Any]) -> str:

@@ -16,6 +16,10 @@ class RunError(Exception):
     """The job is sound, but the machines or their storage failed it. The command exits with 1."""
 
 
+class Diverged(RunError):
+    """No batch had a finite loss."""
+
+
 class Stopped(RunError):
     """The run was asked to stop, and did."""
 

@@ -50,7 +50,9 @@ class Saver:
             torch.cuda.synchronize()
         pairs = zip(self._own(self._state()), self._buffers, strict=True)
         copies = [shard._replace(tensor=buffer.copy_(shard.tensor)) for shard, buffer in pairs]
-        self._pending = self._thread.submit(self._write, copies + self._own(self._encoder), progress)
+        self._pending = self._thread.submit(
+            self._write, copies + self._own(self._encoder), progress
+        )
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""

@@ -44,7 +44,9 @@ def evaluate_on(
         if columns:
             kept.append(rows.select(["logit", "label", "weight", *(f":{c}" for c in columns)]))
         if importance:
-            drawn = pa.concat_tables([*sample, rows.append_column("draw", [random.random(len(rows))])])
+            drawn = pa.concat_tables(
+                [*sample, rows.append_column("draw", [random.random(len(rows))])]
+            )
             sample = [drawn.take(np.argsort(drawn["draw"])[:IMPORTANCE_ROWS])]
     found = metrics.result()
     if len(bad) > predictor.job.data.max_bad_share * (len(bad) + found["rows"]):
@@ -135,7 +137,9 @@ def _importance(predictor: Predictor, rows: pa.Table) -> dict[str, dict[str, flo
             own |= {f"id{i}", f"value{i}"} if lookup.field == field.name else set()
         mixed = {n: rows[n].take(order) if n in own else rows[n] for n in rows.column_names}
         for cross in fields:
-            if cross.feature.kind == "cross" and field.name in (parts := cross.feature.columns or ()):
+            if cross.feature.kind == "cross" and field.name in (
+                parts := cross.feature.columns or ()
+            ):
                 ids = {name: mixed[place[name]].to_numpy() for name in parts}
                 mixed[place[cross.name]] = crossed_ids(cross, ids)
         logits = predictor.logits(pa.table(mixed)).numpy()

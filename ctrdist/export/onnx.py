@@ -110,7 +110,9 @@ class _Lookups:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         layout, fields = predictor.encoder.layout, predictor.encoder.fields
-        bags = {f.name for f in fields if f.feature.kind == "multi" and f.feature.pooling != "slots"}
+        bags = {
+            f.name for f in fields if f.feature.kind == "multi" and f.feature.pooling != "slots"
+        }
         single = [i for i, lookup in enumerate(layout.lookups) if lookup.field not in bags]
         shapes: dict[str, int | str] = {
             "ids": len(single),
@@ -132,7 +134,9 @@ class _Lookups:
                 values = self._node("Gather", "values", place, axis=1) if lookup.valued else ""
             vectors = self._pooled(tables[lookup.table], ids, values)
             pooled["crosses" if lookup.wide else "rows"].append(vectors)
-        self.nodes += [helper.make_node("Concat", v, [name], axis=1) for name, v in pooled.items() if v]
+        self.nodes += [
+            helper.make_node("Concat", v, [name], axis=1) for name, v in pooled.items() if v
+        ]
         self.inputs = [
             helper.make_tensor_value_info(
                 name, TensorProto.INT64 if "ids" in name else TensorProto.FLOAT, ["batch", size]
@@ -152,7 +156,9 @@ class _Lookups:
         vectors = self._node("Mul", vectors, self._node("Unsqueeze", values, self._constant(2)))
         return self._node("ReduceSum", vectors, self._constant(1))
 
-    def _external(self, shards: list[dict[str, np.ndarray]], folder: str, stem: str) -> dict[str, str]:
+    def _external(
+        self, shards: list[dict[str, np.ndarray]], folder: str, stem: str
+    ) -> dict[str, str]:
         for key, first in shards[0].items():
             with storage.writing(f"{folder}/{stem}.{key}") as file:
                 file.writelines(shard[key].data for shard in shards)

@@ -90,7 +90,9 @@ def _attached(address: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _embedded(workers: int) -> Iterator[None]:
     # A socket's path may have 107 bytes, of which Ray's own names take most.
-    scratch = tempfile.mkdtemp(prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None)
+    scratch = tempfile.mkdtemp(
+        prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
+    )
     # Ray 2.61 calls cloud metadata addresses as it starts, unless it finds this file in HOME.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
     for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -75,7 +75,10 @@ def _numbers(count: int, memory: int, block_bytes: int | None = None) -> "ray.da
 
 
 def _mapped(
-    dataset: "ray.data.Dataset", function: Callable[..., Any], num_cpus: int, tasks: int | None = None
+    dataset: "ray.data.Dataset",
+    function: Callable[..., Any],
+    num_cpus: int,
+    tasks: int | None = None,
 ) -> "ray.data.Dataset":
     pool = ray.data.TaskPoolStrategy(tasks)
     return dataset.map_batches(
@@ -90,7 +93,9 @@ def _blocks(dataset: "ray.data.Dataset") -> Iterator[pa.Table]:
 def _boxed(thing: Any) -> pa.Table:
     content = pa.py_buffer(cloudpickle.dumps(thing))
     offsets = pa.py_buffer(np.array([0, content.size], np.int64))
-    return pa.table({"boxed": pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, content])})
+    return pa.table(
+        {"boxed": pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, content])}
+    )
 
 
 def _unboxed(block: pa.Table) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from ctrdist.export.scoring import Scoring
 from ctrdist.on_ray import preflight
 from ctrdist.on_ray.cluster import Cluster, connected, named_address
 from ctrdist.on_ray.datasets import spread
-from ctrdist.on_ray.trainer import fit
+from ctrdist.on_ray.trainer import fit, stop_signals
 from ctrdist.run.launch import preparation_for, settle
 from ctrdist.run.lock import locked
 from ctrdist.train import runtime
@@ -38,7 +38,9 @@ class Driver:
         job = self.job
         if named_address(job.resources):
             needs = preflight.needs_of(job, self.cluster, self.runs) if to_train else None
-            ends = [file.uri for files in preparation.files.values() for file in (files[0], files[-1])]
+            ends = [
+                file.uri for files in preparation.files.values() for file in (files[0], files[-1])
+            ]
             preflight.check_nodes(job, ends, needs)
         elif to_train:
             runtime.check_this_machine(job)
@@ -69,7 +71,9 @@ def train(job: Job, tell: Callable[[str], None]) -> dict[str, Any]:
         if launch.finished:
             tell(f"The run in {job.run_dir} is already finished.")
         else:
-            fit(launch, preflight.needs_of(job, driver.cluster), tell)
+            needs = preflight.needs_of(job, driver.cluster)
+            with stop_signals() as signalled:
+                fit(launch, needs, tell, signalled)
     return dict(storage.read_json(f"{job.run_dir}/result.json"))
 
 

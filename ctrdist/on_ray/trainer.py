@@ -36,15 +36,19 @@ def fit(
     launch: Launch,
     needs: Needs,
     tell: Callable[[str], None],
-    bar: bool = True,
+    signalled: threading.Event,
     on_status: Callable[[dict[str, Any]], None] = lambda facts: None,
+    bar: bool = True,
 ) -> None:
-    """Returns once the run has its result. Ray's own retries would also repeat a faulty job."""
+    """Returns once the run has its result, or saves and raises `Stopped` once it is signalled.
+
+    Restarts are made here, as Ray's own retries would also repeat a faulty job.
+    """
     job, restarts = launch.job, 0
     status.clear(job.run_dir)
-    with _stop_signals() as signalled, contextlib.closing(Display(job.run_dir, tell, bar)) as display:
+    with contextlib.closing(Display(job.run_dir, tell, bar)) as display:
         while True:
-            attempt = _in_background(lambda: _attempt(launch, needs))
+            attempt = in_background(lambda: _attempt(launch, needs))
             began, earlier, told, asked = time.monotonic(), display.facts.get("started"), "", False
             while not wait([attempt], status.poll_seconds(job.run_dir)).done:
                 display.refresh()
@@ -70,7 +74,10 @@ def fit(
 
 def _attempt(launch: Launch, needs: Needs) -> None:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
-    resources, assignment = launch.job.resources, worker.Assignment(launch, needs.device, needs.threads)
+    resources, assignment = (
+        launch.job.resources,
+        worker.Assignment(launch, needs.device, needs.threads),
+    )
     least, most = resources.worker_range
     environment = {"OMP_NUM_THREADS": str(needs.threads)} | resources.env
     with tempfile.TemporaryDirectory() as unused:  # checkpoints go straight to run_dir
@@ -106,7 +113,7 @@ def _loss_in(error: BaseException) -> str:
     return str(next(iter(failures.values()), error)).strip()
 
 
-def _in_background(function: Callable[[], None]) -> Future[None]:
+def in_background(function: Callable[[], None]) -> Future[None]:
     """Off the main thread, Ray Train leaves SIGINT alone. A daemon doesn't hold up the exit."""
 
     def run() -> None:
@@ -121,7 +128,7 @@ def _in_background(function: Callable[[], None]) -> Future[None]:
 
 
 @contextlib.contextmanager
-def _stop_signals() -> Iterator[threading.Event]:
+def stop_signals() -> Iterator[threading.Event]:
     """The first SIGTERM or SIGINT sets the event. One that comes later interrupts."""
 
     def handle(number: int, frame: Any) -> None:

@@ -19,7 +19,9 @@ LEASE_SECONDS = 20
 @contextlib.contextmanager
 def locked(run_dir: str, tell: Callable[[str], None]) -> Iterator[None]:
     holder = f"process {os.getpid()} on {socket.gethostname()}"
-    with _file_lock(run_dir, holder) if storage.is_local(run_dir) else _lease(run_dir, holder, tell):
+    with (
+        _file_lock(run_dir, holder) if storage.is_local(run_dir) else _lease(run_dir, holder, tell)
+    ):
         yield
 
 

@@ -18,7 +18,7 @@ from ctrdist.checkpoint.load import first_good, load, resume
 from ctrdist.checkpoint.save import Saver
 from ctrdist.checkpoint.start import start_from_another_run
 from ctrdist.data.batch import Batch, Reading, read_ahead
-from ctrdist.errors import RunError, Stopped
+from ctrdist.errors import Diverged, Stopped
 from ctrdist.run.launch import Launch
 from ctrdist.run.monitor import Monitor
 from ctrdist.run.status import Status
@@ -37,10 +37,14 @@ def work(launch: Launch, device: torch.device, stream: Stream = read_ahead) -> N
     with contextlib.ExitStack() as stack:
         if rank == 0:
             stack.enter_context(status.published())
-        trainer = Trainer(job, launch.layout, device, split.label_mean, split.rows * job.train.epochs)
+        trainer = Trainer(
+            job, launch.layout, device, split.label_mean, split.rows * job.train.epochs
+        )
         stack.enter_context(watched(job, rank, world, lambda: trainer.clock.laps))
         progress = _start(trainer, status)
-        monitor = Monitor(trainer, status, progress.step, launch.origin.epoch_steps * job.train.epochs)
+        monitor = Monitor(
+            trainer, status, progress.step, launch.origin.epoch_steps * job.train.epochs
+        )
         if monitor.log:
             stack.callback(monitor.log.close)
         if not progress.finished(job, launch.origin.epoch_steps):
@@ -117,7 +121,7 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
     job, trainer = launch.job, monitor.trainer
     _, _, trained, skipped = map(int, trainer.totals.tolist())
     if not trained:
-        raise RunError("no batch had a finite loss; lower train.lr, or scale the numeric fields")
+        raise Diverged("no batch had a finite loss; lower train.lr, or scale the numeric fields")
     result: dict[str, Any] = {"steps": progress.step, "rows_trained": trained}
     speed, chosen = monitor.speed(), stored.folder(job.run_dir, progress.step)
     if job.validation.patience and progress.best_step not in (None, progress.step):

@@ -5,6 +5,7 @@ import socket
 import zlib
 from collections import Counter
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -13,11 +14,11 @@ import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
 from torchrec import KeyedTensor
+from torchrec.distributed import embeddingbag
 from torchrec.distributed.batched_embedding_kernel import (
     BatchedDenseEmbeddingBag,
     BatchedFusedEmbeddingBag,
 )
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
 from torchrec.distributed.types import (
     CommOp,
@@ -40,10 +41,13 @@ _FUSED = {
 _INIT_ROWS = 2**14
 
 
-class _Collection(ShardedEmbeddingBagCollection):
-    def init_data_parallel(self) -> None:
-        """TorchRec 1.6 and 1.8 put replicated tables in a static-graph DDP, where no backward
-        pass can be skipped. `Tables.update` averages their gradients instead."""
+class _NoDDP(nn.Module):
+    """TorchRec 1.6 and 1.8 put replicated tables in a static-graph DDP, where no backward pass
+    can be skipped. This stands in for it, and `Tables.update` averages their gradients."""
+
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        super().__init__()
+        self.module, self.forward = module, module.forward  # type: ignore[method-assign]
 
 
 class _Codec:
@@ -66,18 +70,16 @@ class Tables:
         self._codec = _Codec(codecs.forward)
         exchanges = (CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
         lossy = {op.name: QuantizedCommCodecs(self._codec, codecs.backward) for op in exchanges}
-        self.collection = _Collection(
-            collection(job, layout, widths),
-            self.plan.by_name,
-            ShardingEnv.from_process_group(dist.group.WORLD),
-            {
-                "optimizer": _FUSED[job.tables.optimizer],
-                "learning_rate": job.tables.lr,
-                "eps": 1e-8,
-            },
-            device,
-            lossy if bf16 and dist.get_world_size() > 1 else None,
-        )
+        fused = {"optimizer": _FUSED[job.tables.optimizer], "learning_rate": job.tables.lr}
+        with mock.patch.object(embeddingbag, "DistributedDataParallel", _NoDDP):
+            self.collection = embeddingbag.ShardedEmbeddingBagCollection(
+                collection(job, layout, widths),
+                self.plan.by_name,
+                ShardingEnv.from_process_group(dist.group.WORLD),
+                fused | {"eps": 1e-8},
+                device,
+                lossy if bf16 and dist.get_world_size() > 1 else None,
+            )
         kernels = [kernel for lookup in self.collection._lookups for kernel in lookup.modules()]
         self._fused = [k for k in kernels if isinstance(k, BatchedFusedEmbeddingBag)]
         self._dense = [k for k in kernels if isinstance(k, BatchedDenseEmbeddingBag)]

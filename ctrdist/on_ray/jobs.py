@@ -1,0 +1,147 @@
+"""`train` as a job on a cluster, through Ray's Jobs API."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import time
+import urllib.parse
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+import requests
+from ray.job_submission import JobSubmissionClient
+
+import ctrdist
+from ctrdist.config.job import Job
+from ctrdist.config.load import job_text, load_job
+from ctrdist.errors import JobError, RunError
+from ctrdist.run.launch import check_model
+
+_ANSWER_SECONDS = 10
+_STOP_SECONDS = 600
+"""How long Ray lets a stopped job save."""
+
+
+def submit(job: Job, address: str) -> str:
+    """Ships this ctrdist, the job merged with its bases and overrides, and any custom head."""
+    check_model(job)
+    name = f"ctrdist-{uuid.uuid4().hex[:10]}"
+    with _client(address) as client, tempfile.TemporaryDirectory() as folder:
+        text = job_text(load_job(job, ["resources.address=auto"]))
+        Path(folder, "job.yaml").write_text(text, "utf-8")
+        for module in ("ctrdist", *filter(None, [job.model.head])):
+            _copy_module(module.partition(":")[0].partition(".")[0], Path(folder))
+        client.submit_job(
+            entrypoint="exec python -m ctrdist train job.yaml",
+            submission_id=name,
+            runtime_env={
+                "working_dir": folder,
+                "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)},
+            },
+            metadata={"run_dir": job.run_dir, "ctrdist": ctrdist.__version__},
+        )
+    return name
+
+
+def status(name: str, address: str) -> str:
+    with _client(address) as client:
+        info = _info(client, name)
+        last = client.get_job_logs(name).strip().splitlines()[-1:]
+    return "\n".join([f"{name}: {info.status.value.lower()}", *last])
+
+
+def follow(name: str, address: str) -> None:
+    """Ends as the job did."""
+    with _client(address) as client:
+        shown, ended = 0, False
+        while not ended:
+            ended = (info := _info(client, name)).status.is_terminal()
+            log = client.get_job_logs(name)
+            print(log[shown:], end="", file=sys.stderr, flush=True)
+            shown = len(log)
+            time.sleep(0 if ended else 1)
+    if info.status.value != "SUCCEEDED":
+        kind = JobError if info.driver_exit_code == 2 else RunError
+        first = (info.message or "").partition("\n")[0]
+        cause = "" if info.driver_exit_code else f": {first}"
+        raise kind(f"the job {name} {info.status.value.lower()}{cause}")
+
+
+def stop(name: str, address: str) -> str:
+    with _client(address) as client:
+        _info(client, name)
+        client.stop_job(name)
+        while not _info(client, name).status.is_terminal():
+            time.sleep(1)
+    return status(name, address)
+
+
+class _Client(JobSubmissionClient):
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+        """Ray 2.61 sets no time-out."""
+        return super()._do_request(method, endpoint, timeout=(_ANSWER_SECONDS, 300), **options)
+
+
+@contextlib.contextmanager
+def _client(address: str) -> Iterator[JobSubmissionClient]:
+    url = urllib.parse.urlsplit(address)
+    if url.scheme not in ("http", "https") or not url.netloc or "@" in url.netloc:
+        raise JobError("--address: give the URL of Ray's dashboard, as in http://127.0.0.1:8265")
+    address, token = address.rstrip("/"), _token()
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    logging.getLogger("ray").setLevel(logging.ERROR)
+    try:
+        _check(address, headers)
+        yield _Client(address, headers=headers)
+    except (requests.RequestException, ConnectionError) as error:
+        causes = {"SSLError": "its certificate was refused", "ReadTimeout": "it does not answer"}
+        cause = causes.get(type(error).__name__, "there is no connection")
+        raise RunError(f"can't reach Ray's dashboard at {address}: {cause}") from None
+
+
+def _check(address: str, headers: dict[str, str]) -> None:
+    answer = requests.get(f"{address}/api/version", headers=headers, timeout=_ANSWER_SECONDS)
+    if answer.status_code in (401, 403):
+        problem = "refused the token" if headers else "needs a token"
+        raise RunError(f"the cluster at {address} {problem}; put the cluster's in RAY_AUTH_TOKEN")
+    try:
+        version = str(answer.json()["ray_version"])
+    except (ValueError, KeyError, TypeError):
+        raise RunError(
+            f"{address} is not Ray's dashboard (HTTP {answer.status_code}); its port is usually 8265"
+        ) from None
+    if version.split(".")[:2] != ray.__version__.split(".")[:2]:
+        raise RunError(f"the cluster runs Ray {version}, and this ctrdist needs {ray.__version__}")
+
+
+def _token() -> str:
+    """From the places where Ray itself looks."""
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    return (token or (path.read_text() if path.is_file() else "")).strip()
+
+
+def _info(client: JobSubmissionClient, name: str) -> Any:
+    try:
+        return client.get_job_info(name)
+    except RuntimeError as error:
+        if "status code 404" in str(error):
+            raise JobError(f"the cluster has no job {name!r}") from None
+        raise RunError(f"the cluster failed to answer: {error}") from None
+
+
+def _copy_module(name: str, folder: Path) -> None:
+    spec = importlib.util.find_spec(name)
+    assert spec
+    for package in spec.submodule_search_locations or ():
+        ignore = shutil.ignore_patterns("__pycache__", ".*")
+        shutil.copytree(package, folder / name, ignore=ignore, dirs_exist_ok=True)
+    if not spec.submodule_search_locations:
+        shutil.copy(str(spec.origin), folder)

@@ -1,0 +1,112 @@
+"""`ctrdist tune`: Ray Tune schedules the trials, and each is a run of Ray Train."""
+
+import dataclasses
+import logging
+import tempfile
+import threading
+import time
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+from ctrdist.checkpoint.load import Tell
+from ctrdist.config.job import Job
+from ctrdist.data.shards import Prepared
+from ctrdist.errors import Diverged, JobError, RunError, Stopped
+from ctrdist.on_ray import preflight
+from ctrdist.on_ray.driver import driving
+from ctrdist.on_ray.trainer import fit, in_background
+from ctrdist.run import status, trials
+from ctrdist.run.launch import check_model, preparation_for, settle
+from ctrdist.run.log import read_lines
+
+
+def search(job: Job, tell: Tell) -> list[trials.Record]:
+    """Started again, it keeps the trials that have ended, and resumes those that had not."""
+    if not job.tune:
+        raise JobError("the job has no `tune` section; see docs/serving.md")
+    if "valid" not in job.data.splits:
+        raise JobError("tune needs data.valid, or data.split.valid")
+    numbers = range(job.tune.trials)
+    for number in numbers:
+        check_model(trials.trial_job(job, number))
+    with driving(job, tell) as driver:
+        if not all([trials.record(job, number) for number in numbers]):
+            driver.runs = job.tune.concurrent
+            prepared = driver.prepare(preparation_for(trials.trial_job(job, 0), tell))
+            splits = {name: split for name, split in prepared.splits.items() if name != "test"}
+            needs = preflight.needs_of(job, driver.cluster, driver.runs)
+            _schedule(job, dataclasses.replace(prepared, splits=splits), needs, tell)
+        found = trials.conclude(job)
+    tell(f"The best job is {job.run_dir}/best.yaml.")
+    return found
+
+
+def _schedule(job: Job, prepared: Prepared, needs: preflight.Needs, tell: Tell) -> None:
+    assert job.tune
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)
+    # A trial only drives its workers. It stays on this node, which no autoscaler takes away.
+    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    trainable = tune.with_parameters(_trial, job=job, prepared=prepared, needs=needs)
+
+    class Progress(tune.Callback):
+        def on_trial_complete(self, trial: Any, **_: Any) -> None:
+            tell(f"Trial {trial.config['trial']} has ended.")
+
+    with tempfile.TemporaryDirectory() as unused:  # the trials' folders hold all state
+        results = tune.Tuner(
+            tune.with_resources(trainable, here),
+            param_space={"trial": tune.grid_search(list(range(job.tune.trials)))},
+            tune_config=tune.TuneConfig(
+                metric="score",
+                mode="max",
+                max_concurrent_trials=job.tune.concurrent,
+                scheduler=ASHAScheduler(
+                    max_t=2**30, grace_period=job.tune.grace, reduction_factor=2
+                ),
+            ),
+            run_config=tune.RunConfig(storage_path=unused, verbose=0, callbacks=[Progress()]),
+        ).fit()
+    for error in results.errors:
+        raise RunError(f"a trial failed: {str(error).strip().splitlines()[-1]}")
+    if not all(trials.record(job, number) for number in range(job.tune.trials)):
+        raise Stopped("the search was stopped; the same command resumes")
+
+
+def _trial(config: dict[str, int], job: Job, prepared: Prepared, needs: preflight.Needs) -> None:
+    """Reports each validation. When the scheduler stops the trial, `report` raises SystemExit."""
+    number, reported = config["trial"], list[float | None]()
+
+    def report(validations: list[float | None]) -> None:
+        for value in validations[len(reported) :]:
+            reported.append(value)
+            tune.report({"score": trials.score(job, reported)})
+
+    if record := trials.record(job, number):  # the scheduler learns of it again
+        report(record["validations"] or [None])
+        return
+    own, facts = trials.trial_job(job, number), dict[str, Any]()
+    launch, stop = settle(own, lambda _: prepared, lambda text: None), threading.Event()
+    run = in_background(
+        lambda: fit(launch, needs, lambda text: None, stop, facts.update, bar=False)
+    )
+    try:
+        while not run.done():
+            report(facts.get("validations", []))
+            time.sleep(status.poll_seconds(own.run_dir))
+    except SystemExit:
+        stop.set()
+        raise
+    finally:
+        error = run.exception()
+        if isinstance(error, JobError | Stopped | Diverged | None):
+            lines = read_lines(own.run_dir)
+            validations = [line["valid"][job.metric] for line in lines if "valid" in line]
+            ended = "stopped early" if isinstance(error, Stopped) else "finished"
+            failed = isinstance(error, JobError | Diverged)
+            trials.write_record(job, number, validations, f"failed: {error}" if failed else ended)
+    if not (record := trials.record(job, number)):
+        raise RunError(str(error))
+    report(record["validations"] or [None])
