@@ -50,10 +50,10 @@ def check_init_from(origin: Origin, source: Checkpoint) -> None:
         raise JobError(f"model.init_from: {source.uri} has another encoder: {keys} differ")
     for table, width in origin.widths.items():
         if width != source.origin.widths[table]:
+            keys = _differing(origin.job, source, ("model.name", "model.head", "model.dim"))
             raise JobError(
                 f"model.init_from: the tables of {source.uri} have the width "
-                f"{source.origin.widths[table]}, and this model's {width}: "
-                f"{_differing(origin.job, source, ('model.name', 'model.head', 'model.dim'))} differ"
+                f"{source.origin.widths[table]}, and this model's {width}: {keys} differ"
             )
 
 

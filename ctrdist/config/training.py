@@ -32,7 +32,7 @@ class Train(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """Of the head's matrix products in training. `auto` is bf16 where the hardware has it."""
     compile: Literal["auto"] | bool = "auto"
-    """Compile the head. `auto` does from 5M rows to train on, if there is a C++ compiler."""
+    """Compile the head. It needs g++. `auto` does from 5M rows, but on CPU not with dropout."""
     optimizer: Literal["adam", "sgd", "rmsprop", "adagrad"] = "adam"
     """For the head and for replicated tables."""
     lr: PositiveFloat = 1e-3

@@ -76,7 +76,7 @@ def _in_order(job: Job) -> list[Field]:
 
 class Encoder:
     def __init__(self, job: Job, fitted: Mapping[str, np.ndarray]) -> None:
-        """`fitted` has each `vocabulary/TABLE` (sorted keys), `bounds/FIELD` and `moments/FIELD`."""
+        """`fitted` has `vocabulary/TABLE` (sorted keys), `bounds/FIELD` and `moments/FIELD`."""
         self.job, self.fitted, self.fields = job, dict(fitted), _in_order(job)
         needed = (
             c

@@ -46,7 +46,7 @@ class Fields:
         return self._columns(self.dim, self.dim + 1).squeeze(2)
 
     def through(self, layer: nn.Linear) -> Tensor:
-        """`layer(vectors.flatten(1))`. As W(x·v) = x·(Wv), a number takes one input and not `dim`."""
+        """`layer(vectors.flatten(1))`. As W(x·v) = x·(Wv), a number takes one input, not `dim`."""
         looked_up = self.rows[:, :, : self.dim].flatten(1)
         if not len(self.numeric_rows):
             return layer(looked_up)

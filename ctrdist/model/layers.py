@@ -25,6 +25,18 @@ class BatchNorm(nn.BatchNorm1d):
         )
 
 
+class Dropout(nn.Dropout):
+    """On CPU, PyTorch's draw for each unit takes longer than the layer. Here four share a draw."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or not self.training:
+            return super().forward(x)
+        draws = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),)).view(torch.int16)
+        dropped = min(round(self.p * 2**16), 2**16 - 1)
+        kept = draws[: x.numel()].ge_(dropped - 2**15).view(x.shape).to(x.dtype)
+        return (x * kept).mul_(2**16 / (2**16 - dropped))
+
+
 class MLP(nn.Module):
     """Hidden layers, and a linear output if `outputs` is given."""
 
@@ -35,7 +47,7 @@ class MLP(nn.Module):
             layers.append(glorot(inputs, width, bias=not settings.batch_norm))
             layers += [BatchNorm(width)] if settings.batch_norm else []
             layers.append(_ACTIVATIONS[settings.activation]())
-            layers += [nn.Dropout(settings.dropout)] if settings.dropout else []
+            layers += [Dropout(settings.dropout)] if settings.dropout else []
             inputs = width
         layers += [glorot(inputs, outputs)] if outputs else []
         first, *rest = layers

@@ -1,4 +1,4 @@
-"""A connection to Ray: to the cluster that is named, or to one that lasts as long as the command."""
+"""A connection to Ray: to a named cluster, or to one that lasts as long as the command."""
 
 import contextlib
 import functools

@@ -115,7 +115,7 @@ def _check(address: str, headers: dict[str, str]) -> None:
         version = str(answer.json()["ray_version"])
     except (ValueError, KeyError, TypeError):
         raise RunError(
-            f"{address} is not Ray's dashboard (HTTP {answer.status_code}); its port is usually 8265"
+            f"{address} is not Ray's dashboard (HTTP {answer.status_code}); try port 8265"
         ) from None
     if version.split(".")[:2] != ray.__version__.split(".")[:2]:
         raise RunError(f"the cluster runs Ray {version}, and this ctrdist needs {ray.__version__}")

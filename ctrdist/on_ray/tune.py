@@ -33,7 +33,7 @@ def search(job: Job, tell: Tell) -> list[trials.Record]:
     for number in numbers:
         check_model(trials.trial_job(job, number))
     with driving(job, tell) as driver:
-        if not all([trials.record(job, number) for number in numbers]):
+        if None in [trials.record(job, number) for number in numbers]:
             driver.runs = job.tune.concurrent
             prepared = driver.prepare(preparation_for(trials.trial_job(job, 0), tell))
             splits = {name: split for name, split in prepared.splits.items() if name != "test"}

@@ -85,7 +85,7 @@ class Metrics:
         return [max(auc - 1.96 * variance**0.5, 0), min(auc + 1.96 * variance**0.5, 1)]
 
     def curves(self) -> dict[str, list[list[float]]]:
-        """Points of the ROC curve, and (mean score, positive rate) in twenty bins of equal weight."""
+        """The ROC curve, and (mean score, positive rate) in twenty bins of equal weight."""
         if not self.binary or not self.histogram().any(1).all():
             return {}
         counts = self.histogram()

@@ -73,7 +73,7 @@ class _Sharder(EmbeddingBagCollectionSharder):
 
 
 def collection(job: Job, layout: Layout, widths: dict[str, int]) -> torchrec.EmbeddingBagCollection:
-    """The tables, with no memory behind them. TorchRec knows table i as `t{i}`, lookup i as `f{i}`."""
+    """The tables, with no memory yet. TorchRec knows table i as `t{i}`, lookup i as `f{i}`."""
     configs = []
     for number, (table, rows) in enumerate(layout.tables.items()):
         half = job.tables.dtype == "fp16" and rows > job.tables.replicate_up_to

@@ -1,8 +1,11 @@
 """Whether this installation can train, and with what arithmetic."""
 
+import ctypes
 import shutil
 import sys
+from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -86,7 +89,25 @@ def uses_bf16(job: Job, device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def compiles(job: Job, rows: int) -> bool:
-    """With a cold cache, compiling takes half a minute, which a short run can't win back."""
-    wanted = rows >= COMPILE_FROM_ROWS if job.train.compile == "auto" else job.train.compile
+def compiles(job: Job, rows: int, device: torch.device) -> bool:
+    """With a cold cache, compiling takes half a minute, which a short run can't win back.
+
+    On CPU, torch 2.13's compiled dropout is slower than the plain one.
+    """
+    pays = rows >= COMPILE_FROM_ROWS and (device.type == "cuda" or not job.model.mlp.dropout)
+    wanted = pays if job.train.compile == "auto" else job.train.compile
     return bool(wanted and shutil.which("g++"))
+
+
+def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """With CUDA graphs on a GPU."""
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, dynamic=False, mode=mode)
+
+
+def reuse_freed_memory() -> None:
+    """By default glibc returns each step's buffers to the kernel, which then has to clear fresh
+    pages for the next step. That took a quarter of a step on CPU."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+        ctypes.CDLL(None).mallopt(option, size)

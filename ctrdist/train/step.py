@@ -23,10 +23,11 @@ class Trainer:
         self, job: Job, layout: Layout, device: torch.device, label_mean: float = 0.5, rows: int = 0
     ) -> None:
         self.job, self.device, self.clock = job, device, Clock(device)
+        runtime.reuse_freed_memory()
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         bf16 = torch.tensor(float(runtime.uses_bf16(job, device)), device=device)
         dist.all_reduce(bf16, dist.ReduceOp.MIN)
-        self.bf16, self.compiled = bool(bf16), runtime.compiles(job, rows)
+        self.bf16, self.compiled = bool(bf16), runtime.compiles(job, rows, device)
         self.network = Network(job, layout, label_mean).to(device)
         self.tables = Tables(job, layout, self.network.widths, device, self.bf16)
         self.optimizer = dense_optimizer(job, self.network, self.tables.replicated.values())
@@ -41,13 +42,10 @@ class Trainer:
         )
         # On CUDA a bad batch is masked, so that the host need not wait. These can't be masked.
         self._masks = cuda and job.train.optimizer == "adam" and job.tables.optimizer != "adam"
-        mode = "reduce-overhead" if cuda else None  # CUDA graphs
-        self._fast_loss = (
-            torch.compile(self._loss, dynamic=False, mode=mode) if self.compiled else self._loss
-        )
+        self._fast_loss = runtime.compiled(self._loss, device) if self.compiled else self._loss
 
     def step(self, fed: Fed, number: int, batch_rows: int, rate_factor: float = 1) -> None:
-        """Trains on step `number`, counted from 0, whose batch has so many rows over all workers."""
+        """Trains on step `number`, counted from 0, whose batch has so many rows in all."""
         self.tables.set_rate(rate_factor)
         self.tables.set_steps_taken(number)
         self._generator.manual_seed(hash((self.job.train.seed, number, self.rank)))

@@ -1,4 +1,4 @@
-"""The sharded tables: TorchRec's collection, with FBGEMM's optimizers fused into its backward pass."""
+"""The sharded tables: TorchRec's collection, with FBGEMM's fused optimizers."""
 
 import os
 import socket
@@ -122,7 +122,7 @@ class Tables:
         return self.collection.compute_and_output_dist(context, ids)
 
     def arranged(self, pooled: KeyedTensor) -> list[Tensor]:
-        """[rows, fields, width], and the same for any crosses. TorchRec's order follows the plan."""
+        """[rows, fields, width], and the same for any crosses. TorchRec orders by the plan."""
         as_wanted = [pooled.keys()] == self._groups
         groups = [pooled.values()] if as_wanted else KeyedTensor.regroup([pooled], self._groups)
         return [

@@ -18,5 +18,5 @@ model:
   dim: 16
   mlp: {widths: [400, 400, 400]}
 
-train: {batch_size: 4096, epochs: 1}
+train: {batch_size: 4096, epochs: 1, compile: true}
 tables: {optimizer: rowwise_adagrad, lr: 0.01}

@@ -1,0 +1,82 @@
+"""One contender in a process of its own, so that none gains or loses by another's settings.
+
+For each line with a number of steps, it takes them and prints the seconds of one. It imports
+ctrdist only to run ctrdist, so a peer's environment need not have it.
+"""
+
+import itertools
+import json
+import os
+import sys
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from benchmarks import peers
+
+
+def ours(order: dict, device: torch.device) -> peers.Step:
+    from ctrdist.config.load import load_job
+    from ctrdist.data.batch import read_ahead
+    from ctrdist.run.launch import settle
+    from ctrdist.train.feed import feed
+    from ctrdist.train.step import Trainer
+
+    job = load_job(order["job"], [*order["overrides"], f"run_dir={order['scratch']}/run"])
+    launch = settle(job, lambda preparation: preparation.run(), print)
+    reading = launch.reading(
+        "train", launch.order("train"), order["rank"], order["world"], range(32)
+    )
+    trainer = Trainer(job, launch.layout, device)
+    trainer.tables.initialise()
+    fed = enumerate(feed(itertools.cycle(list(read_ahead(reading))), trainer.tables, trainer.clock))
+
+    def step() -> None:
+        number, batch = next(fed)
+        trainer.step(batch, number, job.train.batch_size)
+
+    return step
+
+
+def peer(order: dict, device: torch.device) -> peers.Step:
+    stored, kind = np.load(order["batches"]), order["kind"]
+    parts = (torch.from_numpy(stored[key]) for key in ("ids", "numbers", "labels"))
+    sizes, batches = stored["sizes"].tolist(), list(zip(*parts, strict=True))
+    if order.get("our_allocator"):
+        from ctrdist.train.runtime import reuse_freed_memory
+
+        reuse_freed_memory()
+    if kind == "deepctr":
+        return peers.deepctr(sizes, batches, device)
+    if kind == "mlp":
+        dtype = torch.bfloat16 if order["bf16"] else torch.float32
+        return peers.mlp_alone(len(sizes) + peers.NUMBERS, len(batches[0][2]), device, dtype)
+    return peers.plain_torchrec(order["model"], sizes, batches, device, order["bf16"])
+
+
+def main() -> None:
+    order, answers = json.loads(sys.argv[1]), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    cuda = torch.cuda.is_available()
+    device = torch.device("cuda", order["rank"]) if cuda else torch.device("cpu")
+    os.sched_setaffinity(0, order["cores"])
+    torch.set_num_threads(len(order["cores"]))
+    if cuda:
+        torch.cuda.set_device(device)
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    place = {"rank": order["rank"], "world_size": order["world"]}
+    dist.init_process_group("nccl" if cuda else "gloo", f"file://{order['scratch']}/store", **place)
+    step = (ours if order["kind"] == "ours" else peer)(order, device)
+    for line in sys.stdin:
+        start = time.perf_counter()
+        for _ in range(int(line)):
+            step()
+        if cuda:
+            torch.cuda.synchronize()
+        print((time.perf_counter() - start) / int(line), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

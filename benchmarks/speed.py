@@ -1,0 +1,189 @@
+"""Rows a second on the reference workload: ours beside the peers, interleaved on the same cores.
+
+    python -m benchmarks.speed [--deepctr PYTHON] [--models NAME ...] [--batch ROWS]
+
+Prints a table, and draws runs/benchmarks/speed.svg.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import workload
+from ctrdist import api
+from ctrdist.config.job import Resources
+from ctrdist.data.batch import read_ahead
+from ctrdist.data.summary import aligned
+from ctrdist.on_ray.cluster import connected
+from ctrdist.on_ray.datasets import stream
+from ctrdist.run.launch import Launch, settle
+from ctrdist.train.runtime import uses_bf16
+
+Measure = Callable[[], float]
+Rates = dict[str, list[float]]
+CORES = sorted(os.sched_getaffinity(0))
+OURS, THROUGH_RAY = "ctrdist, the step", "ctrdist train, Parquet through Ray"
+
+
+@contextlib.contextmanager
+def contender(
+    batch: int, cores: list[list[int]], python: str = sys.executable, **order: object
+) -> Iterator[Measure]:
+    """A process for each set of cores. Once warm, each measurement takes about a second."""
+
+    def seconds(steps: int) -> float:
+        for rank in ranks:
+            print(steps, file=rank.stdin, flush=True)
+        if not all(answers := [rank.stdout.readline() for rank in ranks]):
+            log.seek(0)
+            raise SystemExit(f"{order} failed:\n{log.read()[-3000:]}")
+        return max(map(float, answers))
+
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        log, ranks = stack.enter_context(tempfile.TemporaryFile("w+")), []
+        for rank, own in enumerate(cores):
+            told = order | {"rank": rank, "world": len(cores), "cores": own, "scratch": scratch}
+            command = [python, "-m", "benchmarks.contender", json.dumps(told)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+            ranks.append(stack.enter_context(subprocess.Popen(command, text=True, **pipes)))
+        seconds(5)
+        steps = max(2, round(1 / seconds(3)))
+        yield lambda: batch / seconds(steps)
+
+
+def ours(batch: int, cores: list[list[int]], *more: str) -> contextlib.AbstractContextManager:
+    overrides = [*workload.overrides(), f"train.batch_size={batch}", *more]
+    return contender(batch, cores, kind="ours", job=workload.RECIPE, overrides=overrides)
+
+
+def interleaved(contenders: dict, rounds: int, between: dict[str, Measure] | None = None) -> Rates:
+    """The slow measurements in `between` are taken in every third round."""
+    with contextlib.ExitStack() as stack:
+        measures = {name: stack.enter_context(made) for name, made in contenders.items()}
+        rates: Rates = {}
+        for number in range(rounds):
+            for name, measure in (measures | (between or {} if number % 3 == 1 else {})).items():
+                rates.setdefault(name, []).append(measure())
+    return rates
+
+
+def against_peers(model: str, launch: Launch, options: argparse.Namespace) -> Rates:
+    batch, device = options.batch, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    bf16 = uses_bf16(launch.job, device)
+
+    def peer(kind: str, **order: object) -> contextlib.AbstractContextManager:
+        return contender(batch, [CORES], kind=kind, model=model, batches=batches, **order)
+
+    def through_ray() -> float:
+        with tempfile.TemporaryDirectory() as run:
+            job = workload.reference(run, f"train.batch_size={batch}")
+            return api.train(job)["rows_per_second"]
+
+    batches, reference = stored_batches(launch), model == "deepfm"
+    contenders = {
+        OURS: ours(batch, [CORES], f"model.name={model}"),
+        "TorchRec, fp32": peer("torchrec", bf16=False),
+    }
+    if bf16:
+        contenders["TorchRec, bf16 MLP"] = peer("torchrec", bf16=True)
+    if reference:
+        contenders["TorchRec, with our precision and allocator"] = peer(
+            "torchrec", bf16=bf16, our_allocator=True
+        )
+        contenders["the MLP alone"] = peer("mlp", bf16=bf16, our_allocator=True)
+    if reference and options.deepctr:
+        contenders["DeepCTR-Torch"] = peer("deepctr", python=options.deepctr)
+    between = {THROUGH_RAY: through_ray} if reference and not options.steps_only else {}
+    return interleaved(contenders, options.rounds, between)
+
+
+def stored_batches(launch: Launch) -> str:
+    """The peers get the very batches that ctrdist trains on."""
+    batches = list(read_ahead(launch.reading("train", launch.order("train"), 0, 1, range(32))))
+    rows = launch.job.train.batch_size
+    np.savez(
+        path := f"{workload.FOLDER}/batches.npz",
+        sizes=list(launch.layout.tables.values()),
+        ids=[batch.ids.reshape(-1, rows).astype(np.int64) for batch in batches],
+        numbers=[batch.numbers.reshape(rows, -1) for batch in batches],
+        labels=[batch.labels for batch in batches],
+    )
+    return path
+
+
+def scaling(options: argparse.Namespace) -> Rates:
+    """Workers of one core, or of one GPU, each."""
+    batch, world = options.batch, torch.cuda.device_count() or 2
+    each = [[core] for core in CORES[:world]]
+    if len(each) < 2:
+        return {}
+    contenders = {
+        "one": ours(batch, each[:1]),
+        f"{world} workers, as many rows each": ours(world * batch, each),
+        f"{world} workers, as many rows in all": ours(batch, each),
+    }
+    rates = interleaved(contenders, options.rounds)
+    return {f"{world} × one worker": [world * rate for rate in rates.pop("one")], **rates}
+
+
+def reader(launch: Launch) -> list[float]:
+    """One Ray Data task at a time reads, shuffles and packs. The first of six epochs warms up."""
+    order, marks = launch.order("train"), []
+    with connected(Resources()):
+        batches = stream(launch.reading("train", order, 0, 1, range(6 * order.steps)), 1, 1)
+        for step, _ in enumerate(batches, 1):
+            marks += [time.perf_counter()] * (step % order.steps == 0)
+    return (order.rows / np.diff(marks)).tolist()
+
+
+def draw(results: dict[str, Rates], path: str) -> None:
+    figure = Figure((8, 0.6 + 0.36 * sum(len(r) + 2 for r in results.values())), layout="tight")
+    heights = [len(rates) for rates in results.values()]
+    panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (title, rates) in zip(panels, results.items(), strict=True):
+        middle, least, most = (np.array([f(r) for r in rates.values()]) for f in (median, min, max))
+        colours = ["tab:blue" if name.startswith("ctrdist") else "darkgray" for name in rates]
+        axes.barh(list(rates), middle, xerr=[middle - least, most - middle], color=colours)
+        axes.set(title=title, xlabel="rows a second")
+        axes.invert_yaxis()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--deepctr", metavar="PYTHON", help="of an environment that has it")
+    parser.add_argument("--models", nargs="+", default=["deepfm", "ipnn", "dcnv2"])
+    parser.add_argument("--batch", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--steps-only", action="store_true", help="leave out all that needs Ray")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as run:
+        job = workload.reference(run, f"train.batch_size={options.batch}")
+        launch = settle(job, lambda preparation: preparation.run(), print)
+    results = {model: against_peers(model, launch, options) for model in options.models}
+    draw(results, f"{workload.FOLDER}/speed.svg")
+    print(f"\n{workload.hardware()}; batch {options.batch:,}")
+    for title, rates in (results | {"scaling": scaling(options)}).items():
+        rows = [[title, "rows/s: median (least to most)", "of the first", "the first's lead"]]
+        for name, values in rates.items():
+            ratio = median(values) / median(next(iter(rates.values())))
+            rows.append([name, workload.spread(values), f"{ratio:.0%}", f"{1 / ratio:.2f}×"])
+        print(f"\n{aligned(rows)}" if rates else "")
+    if not options.steps_only:
+        print(f"\none data worker: {workload.spread(reader(launch))} rows/s")
+
+
+if __name__ == "__main__":
+    main()

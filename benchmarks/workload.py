@@ -1,0 +1,44 @@
+"""The reference workload that the benchmarks share, kept in `runs/benchmarks/`."""
+
+import os
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ctrdist import api, storage
+from ctrdist.config import recipes
+from ctrdist.config.job import Job
+from ctrdist.config.load import load_job
+
+FOLDER = storage.absolute("runs/benchmarks")
+RECIPE = str(recipes.folder() / "criteo/reference.yaml")
+ROWS = 3_000_000
+
+
+def overrides(rows: int = ROWS) -> list[str]:
+    """Makes the rows, unless they are there."""
+    if not storage.find(data := f"{FOLDER}/synth-{rows}"):
+        api.synth(f"{data}.part", rows)
+        os.rename(f"{data}.part", data)
+    return [f"data.train={data}", f"data.prepared_dir={FOLDER}/prepared"]
+
+
+def reference(run_dir: str, *more: str, rows: int = ROWS) -> Job:
+    return load_job(RECIPE, [*overrides(rows), f"run_dir={run_dir}", *more])
+
+
+def hardware() -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    bf16 = "with" if torch.cpu._is_avx512_bf16_supported() else "without"
+    text = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else 'a CPU'}, {bf16} bf16"
+    if torch.cuda.is_available():
+        text += f"; {torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
+    return f"{text}; torch {torch.__version__}"
+
+
+def spread(values: Sequence[float], form: str = ",.0f") -> str:
+    """The median, and the least and the most."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

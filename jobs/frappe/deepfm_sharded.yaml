@@ -1,0 +1,4 @@
+# DeepFM with every table sharded and fused, as tables too large to replicate would be.
+extends: deepfm.yaml
+run_dir: runs/frappe/deepfm_sharded
+tables: {replicate_up_to: 0, optimizer: rowwise_adagrad, lr: 0.02, l2: 0.5}
