@@ -22,9 +22,9 @@ Moment = Annotated[float, BeforeValidator(seconds)]
 
 
 class Split(Section):
-    valid: float = Field(0, ge=0, lt=1)
+    valid: float = Field(default=0, ge=0, lt=1)
     """The share of `data.train`'s rows held out at random for validation."""
-    test: float = Field(0, ge=0, lt=1)
+    test: float = Field(default=0, ge=0, lt=1)
     """The share held out for testing."""
     seed: NonNegativeInt = 0
     """Seeds the split and the down-sampling of negatives."""
@@ -62,7 +62,7 @@ class Data(Section):
     split: Split = Split()
     format: Literal["auto", "csv", "parquet", "libsvm", "libffm"] = "auto"
     """`csv` is any delimited text. `auto` goes by each file's content."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     """By default a tab, comma, semicolon or bar, whichever the file uses."""
     columns: Names | None = None
     """The names of the columns of files without a header. `C1..C26` stands for 26 names."""
@@ -76,9 +76,9 @@ class Data(Section):
     """The label of a row without one. If not given, any other than `positive`."""
     weight: str | None = None
     """A column of row weights, for the loss and the metrics."""
-    keep_negatives: float = Field(1, gt=0, le=1)
+    keep_negatives: float = Field(default=1, gt=0, le=1)
     """The share of negative training rows kept. Scores are corrected to true probabilities."""
-    max_bad_share: float = Field(0, ge=0, lt=1)
+    max_bad_share: float = Field(default=0, ge=0, lt=1)
     """The share of rows that may be bad. They are counted and written to a file."""
     prepared_dir: Place | None = None
     """Where prepared data is kept; runs that name one folder share it. Default: in `run_dir`."""

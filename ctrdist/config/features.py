@@ -42,15 +42,15 @@ class Feature(Section):
         Literal["log_squared"] | Annotated[int, pydantic.Field(ge=2, le=500)] | tuple[float, ...]
     ) | None = None
     """Make the number an id: by ⌊ln²x⌋, by this many quantiles, or by these boundaries."""
-    separator: str = pydantic.Field("|", min_length=1)
+    separator: str = pydantic.Field(default="|", min_length=1)
     """What stands between the ids of a multi-valued cell that is text."""
-    value_separator: str | None = pydantic.Field(None, min_length=1)
+    value_separator: str | None = pydantic.Field(default=None, min_length=1)
     """What stands between an id and its value, as the colon in `17:0.5`."""
     values: str | None = None
     """Or a column that lists the ids' values."""
     pooling: Literal["sum", "mean", "slots"] = "sum"
     """`slots` makes a field of each of the first `max_length` ids, and refuses longer rows."""
-    max_length: int | None = pydantic.Field(None, ge=1, le=MAX_IDS)
+    max_length: int | None = pydantic.Field(default=None, ge=1, le=MAX_IDS)
     """Keep a row's first so many ids. The summary counts the rows that were cut."""
     id_range: tuple[NonNegativeInt, NonNegativeInt] | None = None
     """Take only whole-number ids from the first up to, but not including, the second."""

@@ -13,24 +13,24 @@ Name = Literal[
 
 
 class MLP(Section):
-    widths: tuple[PositiveInt, ...] = Field((400, 400, 400), min_length=1)
+    widths: tuple[PositiveInt, ...] = Field(default=(400, 400, 400), min_length=1)
     """The hidden layers. Each is linear, batch norm, activation, dropout."""
     activation: Literal["relu", "leaky_relu", "gelu", "silu", "tanh"] = "relu"
     """After each hidden layer."""
     batch_norm: bool = False
     """Normalises within each worker's rows; the running statistics are shared."""
-    dropout: float = Field(0, ge=0, lt=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
     """The share of units dropped in training."""
 
 
 class Model(Section):
     name: Name = "deepfm"
     """One of the built-in models."""
-    head: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
+    head: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
     """A head of your own, as `module:Class`. It takes the place of `name`."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Settings for that head."""
-    dim: int = Field(16, ge=1, le=1020)
+    dim: int = Field(default=16, ge=1, le=1020)
     """The length of each field's vector."""
     init_std: PositiveFloat = 0.01
     """The standard deviation of the tables' first values."""
@@ -53,7 +53,7 @@ class Model(Section):
     """DLRM: the hidden layers of the MLP over the numeric fields."""
     second_mlp: MLP | None = None
     """FinalMLP: its second stream, if not the same as `mlp`."""
-    gate_widths: tuple[PositiveInt, ...] = Field((64,), min_length=1)
+    gate_widths: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
     """FinalMLP: the hidden layers of each stream's feature gate."""
     gate_fields: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     """FinalMLP: the fields that each gate looks at. With none, it learns a constant."""

@@ -92,7 +92,7 @@ class Validation(Section):
     """What "best" means. By default `auc`, or `rmse` for regression."""
     patience: PositiveInt | None = None
     """Stop after so many validations without a new best, and end with the best checkpoint."""
-    plateau_factor: float = Field(1, gt=0, le=1)
+    plateau_factor: float = Field(default=1, gt=0, le=1)
     """Multiplies all rates on a plateau."""
     plateau_patience: PositiveInt = 1
     """So many validations without a new best are a plateau."""

@@ -16,7 +16,7 @@ from ctrdist.config.section import Section
 
 
 class Range(Section):
-    choice: tuple[JsonValue, ...] | None = Field(None, min_length=1)
+    choice: tuple[JsonValue, ...] | None = Field(default=None, min_length=1)
     """One of these values."""
     uniform: tuple[float, float] | None = None
     """A number between these two."""

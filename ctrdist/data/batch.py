@@ -54,11 +54,11 @@ def pack(
         ids = [flat.get(f"id{i}", nothing.view(np.int32))[spans[i]] for i in lookups]
         lengths = values = None
         if offsets or stop - start < size:
-            lengths = np.zeros((len(lookups), size), np.int32)
-            lengths[:, : stop - start] = 1
+            grid = np.zeros((len(lookups), size), np.int32)
+            grid[:, : stop - start] = 1
             for i, starts in offsets.items():
-                lengths[i, : stop - start] = np.diff(starts[start : stop + 1])
-            lengths = lengths.ravel()
+                grid[i, : stop - start] = np.diff(starts[start : stop + 1])
+            lengths = grid.ravel()
         if layout.valued:
             values = np.concatenate(
                 [

@@ -47,7 +47,7 @@ def vocabularies(
 ) -> dict[str, np.ndarray]:
     """For each table, the sorted keys that were seen often enough."""
     work = functools.partial(_merge, np.array(list(min_counts.values())))
-    ranges, finished, level = [sorted(files)], [], 0
+    ranges, finished, level = [sorted(files)], list[Counts](), 0
     while ranges:
         level += 1
         merges = [

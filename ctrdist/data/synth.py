@@ -23,7 +23,7 @@ def write_rows(folder: str, rows: int, seed: int) -> list[str]:
         raise JobError("--rows must be 1 or more, and --seed 0 or more")
     if storage.find(folder):
         raise JobError(f"{folder} is not empty; name a new folder")
-    files = []
+    files: list[str] = []
     options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     for first in range(0, rows, FILE_ROWS):
         files.append(f"{folder}/part-{len(files):05}.tsv")

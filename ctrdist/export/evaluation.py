@@ -36,7 +36,7 @@ def evaluate_on(
     task, columns = predictor.job.task, list(dict.fromkeys(filter(None, [group_by, *slices])))
     if group_by and task != "binary":
         raise JobError("--group-by gives an AUC, which a regression has none of; try --slice")
-    metrics, kept, sample, bad = Metrics(task), [], [], list[BadRow]()
+    metrics, kept, sample, bad = Metrics(task), [], list[pa.Table](), list[BadRow]()
     random = np.random.default_rng(0)
     for rows in _labelled_rows(predictor.encoder, patterns, columns, bad):
         rows = rows.append_column("logit", [predictor.logits(rows).numpy()])

@@ -118,7 +118,8 @@ def in_background(function: Callable[[], None]) -> Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(function())
+            function()
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
 
@@ -131,6 +132,8 @@ def in_background(function: Callable[[], None]) -> Future[None]:
 def stop_signals() -> Iterator[threading.Event]:
     """The first SIGTERM or SIGINT sets the event. One that comes later interrupts."""
 
+    signalled, first = threading.Event(), 0.0
+
     def handle(number: int, frame: Any) -> None:
         nonlocal first
         if not signalled.is_set():
@@ -139,7 +142,6 @@ def stop_signals() -> Iterator[threading.Event]:
         elif time.monotonic() - first > 1:  # `timeout` sends one to us, and one to our group
             raise KeyboardInterrupt
 
-    signalled, first = threading.Event(), 0.0
     main = threading.current_thread() is threading.main_thread()
     before = {n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM) if main}
     try:

@@ -47,7 +47,7 @@ class _NoDDP(nn.Module):
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__()
-        self.module, self.forward = module, module.forward  # type: ignore[method-assign]
+        self.module, self.forward = module, module.forward
 
 
 class _Codec:

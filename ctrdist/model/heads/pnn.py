@@ -21,7 +21,7 @@ class PNN(nn.Module):
         super().__init__()
         inner = PairwiseInner if model.inner == "pairwise" else FactorisedInner
         outer = PairwiseOuter if model.outer == "pairwise" else SumPooledOuter
-        kinds = {"ipnn": [inner], "opnn": [outer], "pnn": [inner, outer]}[model.name]
+        kinds = [kind for kind, lacks in ((inner, "opnn"), (outer, "ipnn")) if model.name != lacks]
         self.products = nn.ModuleList(kind(shape, model.mlp.widths[0]) for kind in kinds)
         self.mlp = MLP(shape.flat, model.mlp, 1)
 
