@@ -50,7 +50,7 @@ class Resources(Section):
     cpus_per_worker: PositiveInt | None = None
     """A worker's threads. By default 1 on a cluster, and a share of the cores without one."""
     readers_per_worker: PositiveInt = 1
-    """Ray Data tasks that read, shuffle and pack for each worker at a time."""
+    """Ray Data processes that read, shuffle and pack for each worker."""
     address: str | None = None
     """A running Ray cluster, as `auto` or `host:port`. By default `RAY_ADDRESS`, or none."""
     max_restarts: NonNegativeInt = 10

@@ -1,6 +1,7 @@
 """Ray Data: the engine that spreads work on files, and each worker's stream of batches."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 from ray import cloudpickle
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 from ctrdist.data.batch import Batch, Reading
 from ctrdist.data.engine import Result
@@ -37,29 +39,44 @@ def spread(
 
     shared, cpus = ray.put(items), int(ray.cluster_resources().get("CPU", 1))
     dataset = _numbers(len(items), memory=cpus * 2**27, block_bytes=2**20)
-    dataset = _mapped(dataset, first, num_cpus=0, tasks=max(1, cpus // 2))
-    dataset = _mapped(dataset, second, num_cpus=1)
+    dataset = _mapped(dataset, first, 0, ray.data.TaskPoolStrategy(max(1, cpus // 2)))
+    dataset = _mapped(dataset, second, 1, ray.data.TaskPoolStrategy())
     for block in _blocks(dataset):
         yield from _unboxed(block)
 
 
 def stream(reading: Reading, readers: int, reader_cpus: int) -> Iterator[Batch]:
-    """One execution serves all epochs. Each task reads, shuffles and packs one round."""
+    """One execution serves all epochs. A reader reads, shuffles and packs a round at a time."""
 
-    def read(block: pa.Table) -> Iterator[pa.Table]:
-        try:
-            for number in block["id"].to_pylist():
-                yield _as_block(ray.get(shared).read(first + number))
-        except _FAULTS as fault:
-            yield _boxed(fault)
+    class Reader:
+        """An actor: between two rounds, Ray would end a task's process for being idle."""
 
-    shared, first, order = ray.put(reading), reading.rounds.start, reading.order
+        def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+            try:
+                for number in block["id"].to_pylist():
+                    yield _as_block(reading.read(reading.rounds[number]))
+            except _FAULTS as fault:
+                yield _boxed(fault)
+
     row_bytes = 8 * (len(reading.layout.lookups) + len(reading.layout.numbers))
-    round_bytes = order.round_steps * order.share(reading.world) * row_bytes
-    dataset = _numbers(len(reading.rounds), memory=2 * (readers + 1) * round_bytes)
+    round_bytes = reading.order.round_steps * reading.order.share(reading.world) * row_bytes
+    dataset = _numbers(len(reading.rounds), memory=4 * (readers + 1) * round_bytes)
     dataset.context.execution_options.preserve_order = True
-    for block in _blocks(_mapped(dataset, read, num_cpus=reader_cpus, tasks=readers)):
+    dataset.context.custom_execution_callback_classes = [_Rest]
+    pool = ray.data.ActorPoolStrategy(size=readers, max_tasks_in_flight_per_actor=2)
+    for block in _blocks(_mapped(dataset, Reader, reader_cpus, pool)):
         yield from _unboxed(block) if "boxed" in block.column_names else _as_batches(block)
+
+
+class _Rest(ExecutionCallback):
+    """Once it is far enough ahead, Ray 2.61's executor spins, and takes the GIL from the step.
+    This has it sleep until the worker takes a block."""
+
+    def on_execution_step(self, executor: Any) -> None:
+        queue, until = executor._output_node[1].output_queue, time.monotonic() + 0.5
+        waiting = queue.num_blocks
+        while waiting and queue.num_blocks == waiting and time.monotonic() < until:
+            time.sleep(0.02)
 
 
 def _numbers(count: int, memory: int, block_bytes: int | None = None) -> "ray.data.Dataset":
@@ -74,15 +91,9 @@ def _numbers(count: int, memory: int, block_bytes: int | None = None) -> "ray.da
     return dataset
 
 
-def _mapped(
-    dataset: "ray.data.Dataset",
-    function: Callable[..., Any],
-    num_cpus: int,
-    tasks: int | None = None,
-) -> "ray.data.Dataset":
-    pool = ray.data.TaskPoolStrategy(tasks)
+def _mapped(dataset: "ray.data.Dataset", function: Any, cpus: int, pool: Any) -> "ray.data.Dataset":
     return dataset.map_batches(
-        function, batch_size=None, batch_format="pyarrow", num_cpus=num_cpus, compute=pool
+        function, batch_size=None, batch_format="pyarrow", num_cpus=cpus, compute=pool
     )
 
 

@@ -29,7 +29,8 @@ _OPTIMIZERS = {
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "rmsprop": 1, "adam": 2}
 
 # TorchRec 1.6 and 1.8 warn of their own deprecated internals at every call.
-logging.getLogger("torchrec").setLevel(logging.ERROR)
+for _logger in ("torchrec", "torch.fx._symbolic_trace"):
+    logging.getLogger(_logger).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", category=FutureWarning, module="torch(rec)?\\.")
 
 
@@ -152,7 +153,7 @@ def _constraints(
         kinds.append("table_row_wise")
     # A row-wise plan that leaves a rank no rows passes the planner, and then crashes.
     ranks = {"row_wise": machines.world, "table_row_wise": machines.per_node}
-    kinds = [k for k in kinds if k not in ranks or 0 < -(-rows // ranks[k]) * (ranks[k] - 1) < rows]
+    kinds = [k for k in kinds if k not in ranks or -(-rows // ranks[k]) * (ranks[k] - 1) < rows]
     # A cache would hide rows from the L2 penalty, which is applied to the table itself.
     cached = machines.device == "cuda" and not settings.l2
     return ParameterConstraints(

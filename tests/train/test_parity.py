@@ -89,7 +89,7 @@ def test_any_ranks_and_sharding_match_plain_embeddings(
     tmp_path, world, sharding, optimizer, replicate_up_to
 ):
     tables = {"sharding": sharding, "optimizer": optimizer, "replicate_up_to": replicate_up_to}
-    job = make_job(tmp_path, {"tables": tables, "model.dim": 11})
+    job = make_job(tmp_path, {"tables": tables, "model.dim": 22})
     losses, weights = plain_training(job)
     result = train(job, world)
     assert [line["loss"] for line in logged(job)] == pytest.approx(losses, abs=1e-5)

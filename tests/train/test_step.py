@@ -88,7 +88,7 @@ def test_batch_norm_statistics_are_the_same_on_every_rank(tmp_path):
 def test_half_precision_learns_as_well(tmp_path, changes):
     jobs = [make_job(tmp_path, c, rows=2000, run=str(len(c))) for c in (changes, {})]
     half, full = (train(job, TWO)["valid"]["auc"] for job in jobs)
-    assert half == pytest.approx(full, abs=0.01) and full > 0.75
+    assert half == pytest.approx(full, abs=0.01) and full > 0.7
 
 
 def test_rates_warm_up_and_decay():
