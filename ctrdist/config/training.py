@@ -71,6 +71,8 @@ class Tables(Section):
     def _same_maths_under_any_plan(self) -> Self:
         if self.l2 and self.dtype == "fp16":
             raise ValueError("the steps of `l2` are too small for fp16 tables")
+        if self.optimizer == "adam" and self.dtype == "fp16":
+            raise ValueError("adam's state stays fp32, so fp16 would save little; use fp32")
         if any("column" in kind for kind in self.kinds) and self.optimizer == "rowwise_adagrad":
             raise ValueError(
                 "rowwise_adagrad would keep a state for each column shard, and so learn "

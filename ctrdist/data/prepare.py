@@ -91,9 +91,9 @@ class Preparation:
         for receipt in self._pass("encoding", list(self.files), _encode, engine):
             tally.add(receipt["tally"])
             written += receipt["shards"]
-            negatives |= set(receipt["negatives"])
+            negatives |= {(receipt["name"].partition("-")[0], n) for n in receipt["negatives"]}
             bad[receipt["name"]] = receipt["bad"], receipt["rows"]
-        if len(negatives) > 1:
+        if len(negatives) > len(dict(negatives)):  # within the files of one split
             raise JobError(
                 f"the column {data.label!r} holds both 0 and -1; say which labels mean what in "
                 "data.positive and data.negative"

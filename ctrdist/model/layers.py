@@ -53,11 +53,12 @@ class MLP(nn.Module):
         first, *rest = layers
         assert isinstance(first, nn.Linear)
         self.first, self.rest = first, nn.Sequential(*rest)
+        self.first_output = nn.Identity()  # for hooks, as fields don't pass through `first`
 
     def forward(self, x: Tensor | Fields, extra: Tensor | None = None) -> Tensor:
         """Fields stand for their vectors, side by side. `extra` is added to the first layer."""
         x = x.through(self.first) if isinstance(x, Fields) else self.first(x)
-        return self.rest(x if extra is None else x + extra)
+        return self.rest(self.first_output(x if extra is None else x + extra))
 
 
 def glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:

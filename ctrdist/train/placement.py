@@ -96,8 +96,11 @@ def collection(job: Job, layout: Layout, widths: dict[str, int]) -> torchrec.Emb
 def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Machines) -> Plan:
     tables = collection(job, layout, widths)
     configs = dict(zip(layout.tables, tables.embedding_bag_configs(), strict=True))
-    for weight in tables.parameters():  # the planner sizes the optimizer's state by this mark
-        weight._optimizer_classes = [_OPTIMIZERS[job.tables.optimizer]]
+    # The planner sizes the optimizer's state by this mark, as a multiple of the table. Adagrad's
+    # stays fp32, and so is twice an fp16 table, as Adam's is twice an fp32 one.
+    double = (job.tables.optimizer, job.tables.dtype) == ("adagrad", "fp16")
+    for weight in tables.parameters():
+        weight._optimizer_classes = [_OPTIMIZERS["adam" if double else job.tables.optimizer]]
     planner = EmbeddingShardingPlanner(
         Topology(
             machines.world,

@@ -1,0 +1,70 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from ctrdist import api
+from tests.jobs import make_job, make_rows, train, write_csv
+
+NAME, VALUE = "<script>", "</script><img src=http://127.0.0.1:9/x onerror=console.error(1)>"
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync --enable-logging=stderr --virtual-time-budget=5000"""
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    rows = [row | {NAME: VALUE if row["age"] > 30 else "<b>young</b>"} for row in make_rows(300)]
+    for split in ("train", "valid"):
+        write_csv(folder / f"{split}.csv", rows)
+    runs = []
+    for name in ("fm", "deepfm"):
+        job = make_job(folder, {f"features.{NAME}": {}, "model.name": name}, run=f"<i>{name}")
+        train(job)
+        api.evaluate(job.run_dir, folder / "valid.csv", "user", [NAME], importance=True)
+        runs.append(job.run_dir)
+    api.report(runs, folder / "report.html")
+    return folder / "report.html"
+
+
+def in_chromium(page, scratch):
+    """The page after its scripts, its console's messages, and the URLs that it asked for."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs `chromium` on PATH")
+    flags = [*FLAGS.split(), f"--user-data-dir={scratch}", f"--log-net-log={scratch}/net.json"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    shown = subprocess.run([chromium, *flags, "--dump-dom", page], capture_output=True, text=True)
+    events = json.loads((scratch / "net.json").read_text())["events"]
+    asked = [event.get("params", {}) for event in events]
+    urls = [p["url"] for p in asked if p.get("initiator", "not an origin") in ("null", "file://")]
+    return shown.stdout, re.findall(r"(?m):CONSOLE.*source: (?!chrome)", shown.stderr), urls
+
+
+def test_it_draws_with_no_error_and_no_request_and_names_stay_text(report, tmp_path):
+    dom, messages, urls = in_chromium(report, tmp_path)
+    body = re.sub(r"(?s)<script.*?</script>", "", dom)
+    assert (messages, urls) == ([], [])
+    assert body.count('class="plot-container plotly"') == 8 and "<img" not in body
+    for text in (
+        "auc by &lt;script&gt;",
+        "&lt;b&gt;young&lt;/b&gt;",
+        "&lt;i&gt;deepfm",
+        "model.name",
+    ):
+        assert f">{text}<" in body
+
+
+def test_the_browser_check_sees_errors_and_requests(tmp_path):
+    (page := tmp_path / "bad.html").write_text(
+        "<img src=http://127.0.0.1:8/x><script>no()</script>"
+    )
+    _, messages, urls = in_chromium(page, tmp_path)
+    assert "no is not defined" in messages[0] and "http://127.0.0.1:8/x" in urls
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path, command):
+    status, said = command("report", tmp_path, "-o", tmp_path / "report.html")
+    assert status == 2 and "is no run" in said
