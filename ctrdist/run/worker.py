@@ -53,7 +53,10 @@ def work(launch: Launch, device: torch.device, stream: Stream = read_ahead) -> N
 
 
 def _start(trainer: Trainer, status: Status) -> Progress:
+    nodes = status.facts["nodes"] = [None] * trainer.world
+    dist.all_gather_object(nodes, os.environ.get("CTRDIST_NODE", socket.gethostname()))
     workers = f"{trainer.world} {trainer.device.type} worker{'s' * (trainer.world > 1)}"
+    workers += f" of {len(set(nodes))} nodes" * (len(set(nodes)) > 1)
     if checkpoint := resume(trainer.job.run_dir, trainer.state(), status.tell):
         status.tell(f"Resuming from step {checkpoint.progress.step:,} on {workers}.")
         return checkpoint.progress
@@ -134,13 +137,11 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
         metrics = evaluate(trainer, batches()) if batches else None
         result[split] = metrics and metrics.result()
         curves[split] = metrics and metrics.curves()
-    nodes: list[Any] = [None] * trainer.world
-    dist.all_gather_object(nodes, os.environ.get("CTRDIST_NODE", socket.gethostname()))
     result |= {
         "rows_skipped": skipped,
         "checkpoint": chosen.rpartition("/")[2],
         "best_step": progress.best_step,
-        "nodes": nodes,
+        "nodes": monitor.status.facts["nodes"],
         "device": trainer.device.type,
         "precision": "bf16" if trainer.bf16 else "fp32",
         "compiled": trainer.compiled,

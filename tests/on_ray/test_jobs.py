@@ -25,7 +25,7 @@ def submit(tmp_path, command, monkeypatch):
 
 @pytest.fixture
 def dashboard():
-    """Answers a path with what `answers` holds for its start, and keeps the requests' bodies."""
+    """Answers a path with what `answers` holds for its longest part, and keeps the requests' bodies."""
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
@@ -88,8 +88,9 @@ def test_it_ships_the_job_shows_the_log_and_ends_as_the_job_did(
         "version": (200, {"ray_version": ray.__version__}),
         "GET /api/packages": (404, ""),
         "PUT": (200, ""),
-        "POST": (200, {"job_id": "a", "submission_id": "a"}),
-        "GET /api/jobs": (200, details | {"logs": "the job's own words\n"}),
+        "POST /": (200, {"job_id": "a", "submission_id": "a"}),
+        "jobs": (200, details),
+        "/logs": (200, {"logs": "the job's own words\n"}),
     }
     status, said = submit(dashboard.url)
     assert status == code and "the job's own words" in said

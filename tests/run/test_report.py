@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from ctrdist import api
 from tests.jobs import make_job, make_rows, train, write_csv
 
-NAME, VALUE = "<script>", "</script><img src=http://127.0.0.1:9/x onerror=console.error(1)>"
+NAME, VALUE = "<script>", "</script><img src=x onerror=console.error(1)>"
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
 --disable-component-update --disable-sync --enable-logging=stderr --virtual-time-budget=5000"""
 
@@ -40,7 +41,7 @@ def in_chromium(page, scratch):
     events = json.loads((scratch / "net.json").read_text())["events"]
     asked = [event.get("params", {}) for event in events]
     urls = [p["url"] for p in asked if p.get("initiator", "not an origin") in ("null", "file://")]
-    return shown.stdout, re.findall(r"(?m):CONSOLE.*source: (?!chrome)", shown.stderr), urls
+    return shown.stdout, re.findall(r":CONSOLE.*source: (?!chrome)", shown.stderr), urls
 
 
 def test_it_draws_with_no_error_and_no_request_and_names_stay_text(report, tmp_path):
@@ -58,11 +59,12 @@ def test_it_draws_with_no_error_and_no_request_and_names_stay_text(report, tmp_p
 
 
 def test_the_browser_check_sees_errors_and_requests(tmp_path):
-    (page := tmp_path / "bad.html").write_text(
-        "<img src=http://127.0.0.1:8/x><script>no()</script>"
-    )
-    _, messages, urls = in_chromium(page, tmp_path)
-    assert "no is not defined" in messages[0] and "http://127.0.0.1:8/x" in urls
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/x"
+        (page := tmp_path / "bad.html").write_text(f"<img src={url}><script>no()</script>")
+        _, messages, urls = in_chromium(page, tmp_path)
+    assert "no is not defined" in messages[0] and url in urls
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path, command):

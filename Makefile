@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test lint test-cluster chaos bench gpu-check
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA),dev]'
+	$(BIN)/pip install --quiet --no-deps torchrec==1.8.0
+	touch $@
+
+demo: install
+	$(BIN)/ctrdist demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-cluster: install
+	cluster/namespaces.sh $(BIN)/pytest tests/on_ray/test_cluster.py
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos
+
+bench: install .venv/deepctr/installed
+	$(BIN)/python -m benchmarks.speed --deepctr .venv/deepctr/bin/python
+
+# An environment of its own, which borrows ours for the very same torch.
+.venv/deepctr/installed: .venv/installed
+	$(BIN)/python -m venv .venv/deepctr
+	.venv/deepctr/bin/pip install --quiet --no-deps deepctr-torch==0.3.0
+	for site in .venv/deepctr/lib/*/site-packages; do \
+		echo $(CURDIR)/.venv/lib/*/site-packages > $$site/torch.pth; done
+	touch $@
+
+# On a machine that has all that ctrdist needs, `python -m benchmarks.gpu_check` does the same.
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check
