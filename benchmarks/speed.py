@@ -8,7 +8,6 @@ Prints a table, and draws runs/benchmarks/speed.svg.
 import argparse
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import workload
+from benchmarks.workload import CORES
 from ctrdist import api
 from ctrdist.config.job import Resources
 from ctrdist.data.batch import read_ahead
@@ -32,7 +32,6 @@ from ctrdist.train.runtime import uses_bf16
 
 Measure = Callable[[], float]
 Rates = dict[str, list[float]]
-CORES = sorted(os.sched_getaffinity(0))
 OURS, THROUGH_RAY = "ctrdist, the step", "ctrdist train, Parquet through Ray"
 
 
@@ -114,7 +113,7 @@ def stored_batches(launch: Launch) -> str:
     batches = list(read_ahead(launch.reading("train", launch.order("train"), 0, 1, range(32))))
     rows = launch.job.train.batch_size
     np.savez(
-        path := f"{workload.FOLDER}/batches.npz",
+        path := f"{workload.folder()}/batches.npz",
         sizes=list(launch.layout.tables.values()),
         ids=[batch.ids.reshape(-1, rows).astype(np.int64) for batch in batches],
         numbers=[batch.numbers.reshape(rows, -1) for batch in batches],
@@ -139,7 +138,7 @@ def scaling(options: argparse.Namespace) -> Rates:
 
 
 def reader(launch: Launch) -> list[float]:
-    """One Ray Data task at a time reads, shuffles and packs. The first of six epochs warms up."""
+    """One reader on Ray Data reads, shuffles and packs. The first of six epochs warms up."""
     order, marks = launch.order("train"), []
     with connected(Resources()):
         batches = stream(launch.reading("train", order, 0, 1, range(6 * order.steps)), 1, 1)
@@ -173,7 +172,7 @@ def main() -> None:
         job = workload.reference(run, f"train.batch_size={options.batch}")
         launch = settle(job, lambda preparation: preparation.run(), print)
     results = {model: against_peers(model, launch, options) for model in options.models}
-    draw(results, f"{workload.FOLDER}/speed.svg")
+    draw(results, f"{workload.folder()}/speed.svg")
     print(f"\n{workload.hardware()}; batch {options.batch:,}")
     for title, rates in (results | {"scaling": scaling(options)}).items():
         rows = [[title, "rows/s: median (least to most)", "of the first", "the first's lead"]]

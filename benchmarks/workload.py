@@ -13,17 +13,22 @@ from ctrdist.config import recipes
 from ctrdist.config.job import Job
 from ctrdist.config.load import load_job
 
-FOLDER = storage.absolute("runs/benchmarks")
+CORES = sorted(os.sched_getaffinity(0))
 RECIPE = str(recipes.folder() / "criteo/reference.yaml")
 ROWS = 3_000_000
 
 
+def folder() -> str:
+    os.makedirs(path := storage.absolute("runs/benchmarks"), exist_ok=True)
+    return path
+
+
 def overrides(rows: int = ROWS) -> list[str]:
     """Makes the rows, unless they are there."""
-    if not storage.find(data := f"{FOLDER}/synth-{rows}"):
+    if not storage.find(data := f"{folder()}/synth-{rows}"):
         api.synth(f"{data}.part", rows)
         os.rename(f"{data}.part", data)
-    return [f"data.train={data}", f"data.prepared_dir={FOLDER}/prepared"]
+    return [f"data.train={data}", f"data.prepared_dir={folder()}/prepared"]
 
 
 def reference(run_dir: str, *more: str, rows: int = ROWS) -> Job:
@@ -33,7 +38,7 @@ def reference(run_dir: str, *more: str, rows: int = ROWS) -> Job:
 def hardware() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     bf16 = "with" if torch.cpu._is_avx512_bf16_supported() else "without"
-    text = f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else 'a CPU'}, {bf16} bf16"
+    text = f"{len(CORES)} cores of {cpu[1] if cpu else 'a CPU'}, {bf16} bf16"
     if torch.cuda.is_available():
         text += f"; {torch.cuda.device_count()} × {torch.cuda.get_device_name()}"
     return f"{text}; torch {torch.__version__}"

@@ -28,7 +28,8 @@ class Command:
         for process in self.started:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        print(self.said)
+        if error[0]:
+            print(self.said)
 
     @property
     def said(self):

@@ -89,3 +89,20 @@ def test_a_job_outlives_a_node(tmp_path):
     token = os.environ["RAY_AUTH_TOKEN"]
     written = (storage.read(file.uri) for file in storage.find(job.run_dir))
     assert token not in submitted.said and not any(token.encode() in content for content in written)
+
+
+def test_a_run_grows_when_the_node_comes_back(tmp_path):
+    changes = {"resources.workers": [1, 2], "resources.resize_seconds": 2, "train.epochs": 1000}
+    job = make_job(tmp_path, SLOW | changes)
+
+    def facts():
+        return storage.read_json(f"{job.run_dir}/status.json")
+
+    with Command("submit", job_file(job, tmp_path / "job.yaml"), "--address", ADDRESS) as submitted:
+        submitted.until_step(job.run_dir, 30)
+        assert facts()["nodes"] == ["10.77.0.11"]
+        ip("link", "set", "dev", "worker2", "up")
+        start = "ray start --address=10.77.0.10:6379 --node-ip-address=10.77.0.12 --num-cpus=1"
+        subprocess.run(["ip", "netns", "exec", "worker2", *start.split()], check=True)
+        submitted.until(lambda: "on 2 cpu workers of 2 nodes" in submitted.said)
+        assert "Resuming from step" in submitted.said

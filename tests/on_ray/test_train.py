@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 from ctrdist import api, storage
@@ -62,6 +63,13 @@ def test_a_run_outlives_signals_and_lost_processes_bit_for_bit(tmp_path, command
     ]
     status, said = command("train", path)
     assert status == 0 and "already finished" in said
+
+
+def test_the_default_device_is_the_one_that_the_machine_has(tmp_path):
+    job = make_job(tmp_path, {"train.precision": "auto", "data.test": f"{tmp_path}/valid.csv"})
+    result = api.train(job)
+    assert result["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert result["rows_trained"] == 200 and result["test"] == result["valid"]
 
 
 def test_one_workers_error_is_named_and_not_retried(tmp_path):

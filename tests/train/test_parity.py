@@ -48,7 +48,6 @@ def plain_training(job):
     fused = {
         "sgd": torch.optim.SGD,
         "adagrad": lambda weights, lr: torch.optim.Adagrad(weights, lr, eps=1e-8),
-        "adam": torch.optim.Adam,
         "rowwise_adagrad": RowwiseAdagrad,
     }[job.tables.optimizer]
     optimizers = [torch.optim.Adam([*network.parameters(), *copied], job.train.lr)]

@@ -1,0 +1,73 @@
+"""How long a save holds up training, against one that is waited for, with 1 GB of tables.
+
+python -m benchmarks.saving
+"""
+
+import itertools
+import tempfile
+import time
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import workload
+from ctrdist.checkpoint.save import Saver
+from ctrdist.data.batch import read_ahead
+from ctrdist.run.launch import settle
+from ctrdist.train.feed import feed
+from ctrdist.train.progress import Progress
+from ctrdist.train.step import Trainer
+from tests.ranks import device, on_ranks
+
+ROUNDS, STEPS = 7, 60
+
+
+def measure(launch) -> tuple[int, dict[str, list[float]]]:
+    torch.set_num_threads(len(workload.CORES) // dist.get_world_size())
+    trainer = Trainer(launch.job, launch.layout, device())
+    trainer.tables.initialise()
+    reading = launch.reading("train", launch.order("train"), 0, 1, range(16))
+    batches = feed(itertools.cycle(list(read_ahead(reading))), trainer.tables, trainer.clock)
+    saver, numbers = Saver(launch.origin, trainer.state, {}), itertools.count(1)
+
+    def save() -> None:
+        saver.save(Progress(next(numbers)))
+
+    def steps() -> None:
+        for fed in itertools.islice(batches, STEPS):
+            trainer.step(fed, 0, launch.job.train.batch_size)
+        saver.wait()
+
+    parts = {
+        "a save that is waited for": lambda: (save(), saver.wait()),
+        f"{STEPS} steps": steps,
+        "a save in the background": save,
+        f"{STEPS} steps beside it": steps,
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in parts}
+    for _, (name, part) in itertools.product(range(1 + ROUNDS), parts.items()):
+        start = time.perf_counter()
+        part()
+        seconds[name].append(time.perf_counter() - start)
+    size = sum(shard.tensor.nbytes for shard in trainer.tables.shards())
+    return size, {name: values[1:] for name, values in seconds.items()}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(dir=workload.folder()) as run:
+        job = workload.reference(run, "model.dim=43", "train.compile=false")
+        launch = settle(job, lambda preparation: preparation.run(), print)
+        ((size, seconds),) = on_ranks(1, lambda: measure(launch))
+    print(f"{workload.hardware()}; {size / 1e9:.2f} GB of tables")
+    for name, values in seconds.items():
+        print(f"{name}: {workload.spread(values, '.3f')} s")
+    waited, alone, background, beside = map(median, seconds.values())
+    print(f"Training stands still for {background / waited:.1%} of the blocking save's time.")
+    print(
+        f"With the slower steps beside it, it loses {(background + beside - alone) / waited:.0%}."
+    )
+
+
+if __name__ == "__main__":
+    main()

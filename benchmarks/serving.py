@@ -1,0 +1,51 @@
+"""The predictor on the reference model: rows/s from raw TSV beside training's, and its latency.
+
+python -m benchmarks.serving
+"""
+
+import tempfile
+import time
+from statistics import median
+
+from pyarrow import csv
+
+from benchmarks import speed, workload
+from ctrdist import api, storage
+from ctrdist.export import Predictor
+from tests.jobs import train
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory(dir=workload.folder()) as folder:
+        train(job := workload.reference(f"{folder}/run", "train.compile=false", rows=100_000))
+        api.export(job.run_dir, bundle := f"{folder}/bundle")
+        raw = storage.find(workload.reference(folder).data.train[0])[0].uri
+
+        def scoring() -> float:
+            start = time.perf_counter()
+            rows = api.predict(bundle, raw, f"{folder}/scores.parquet", overwrite=True)
+            return rows / (time.perf_counter() - start)
+
+        step = speed.ours(job.train.batch_size, [workload.CORES])
+        rates = speed.interleaved({"the training step": step}, 15, {"predict, from TSV": scoring})
+        print(workload.hardware())
+        for name, values in rates.items():
+            print(f"{name}: {workload.spread(values)} rows/s")
+        print(
+            f"ratio: {median(rates['predict, from TSV']) / median(rates['the training step']):.2f}"
+        )
+
+        options = csv.ReadOptions(column_names=job.data.columns), csv.ParseOptions(delimiter="\t")
+        predictor, table = Predictor(bundle), csv.open_csv(raw, *options).read_next_batch()
+        for size in (1, 500):
+            for form, rows in (("Arrow", table[:size]), ("dicts", table[:size].to_pylist())):
+                times = []
+                for _ in range(220):
+                    start = time.perf_counter()
+                    predictor.predict(rows)
+                    times.append(1000 * (time.perf_counter() - start))
+                print(f"{size} as {form}: {workload.spread(times[20:], '.1f')} ms")
+
+
+if __name__ == "__main__":
+    main()
