@@ -34,7 +34,7 @@ class Range(Section):
 
 class Tune(Section):
     space: dict[str, Range] = Field(min_length=1)
-    """The values to try, by job key, as in `train.lr: {log_uniform: [0.0001, 0.01]}`."""
+    """By job key: `{choice: [a, b]}`, `{uniform: [low, high]}` or `{log_uniform: [low, high]}`."""
     trials: PositiveInt = 8
     """How many runs to make. The first is the job as it stands."""
     concurrent: PositiveInt = 1

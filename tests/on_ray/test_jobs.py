@@ -25,7 +25,7 @@ def submit(tmp_path, command, monkeypatch):
 
 @pytest.fixture
 def dashboard():
-    """Answers a path with what `answers` holds for its longest part, and keeps the requests' bodies."""
+    """Answers by the longest key of `answers` in the request's line, and keeps the bodies."""
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
