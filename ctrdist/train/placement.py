@@ -28,10 +28,12 @@ _OPTIMIZERS = {
 }
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "rmsprop": 1, "adam": 2}
 
-# TorchRec 1.6 and 1.8 warn of their own deprecated internals at every call.
+# TorchRec 1.6 and 1.8 warn of their own internals, and of each replicated table.
 for _logger in ("torchrec", "torch.fx._symbolic_trace"):
     logging.getLogger(_logger).setLevel(logging.ERROR)
+logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in str(record.msg))
 warnings.filterwarnings("ignore", category=FutureWarning, module="torch(rec)?\\.")
+warnings.filterwarnings("ignore", "fbgemm::dense_embedding.* an autograd kernel was not registered")
 
 
 @dataclass(frozen=True)

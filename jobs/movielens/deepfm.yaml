@@ -14,9 +14,8 @@ features:
 model:
   name: deepfm
   dim: 16
-  init_std: 0.0001
-  mlp: {dropout: 0.2}
+  mlp: {widths: [64], dropout: 0.2}
 
-train: {batch_size: 1024, epochs: 50}
-tables: {replicate_up_to: 10000, l2: 0.001}
-validation: {patience: 3, plateau_factor: 0.1}
+train: {batch_size: 1024, epochs: 50, lr: 0.003}
+tables: {replicate_up_to: 10000, l2: 0.002}
+validation: {patience: 5, plateau_patience: 3, plateau_factor: 0.1}
