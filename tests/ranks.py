@@ -44,7 +44,7 @@ def on_ranks(world, function):
                 sender.close()
             return _results([receiver for receiver, _ in pipes])
         finally:
-            for process in ranks:
+            for process in filter(lambda process: process.pid, ranks):
                 process.kill()
                 process.join()
 

@@ -18,7 +18,8 @@ def test_the_reference_of_job_keys_is_current():
 def test_links_and_job_keys_lead_somewhere(page):
     text = page.read_text()
     for path, _, anchor in (t.partition("#") for t in re.findall(r"\]\((?!http)(.*?)\)", text)):
-        assert (target := page.parent / path if path else page).exists()
+        target = page.parent / path if path else page
+        assert target.exists()
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [title.lower().replace(" ", "-") for title in titles]

@@ -5,8 +5,8 @@ import functools
 import logging
 import os
 import secrets
-import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ from ctrdist.errors import JobError, RunError
 _TOKEN = secrets.token_hex(32)
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # Tune's new output ignores verbose=0
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -89,40 +90,53 @@ def _attached(address: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _embedded(workers: int) -> Iterator[None]:
-    # A socket's path may have 107 bytes, of which Ray's own names take most.
-    scratch = tempfile.mkdtemp(
-        prefix="ray-", dir="/tmp" if len(tempfile.gettempdir()) > 24 else None
-    )
-    # Ray 2.61 calls cloud metadata addresses as it starts, unless it finds this file in HOME.
-    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
     for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    # In process groups of their own, Ray's processes outlast a signal sent to ours, so that the
-    # run can save. The kernel still ends them when this process ends.
-    apart = functools.partial(services.ConsolePopen, process_group=0)
-    before = set(psutil.Process().children(recursive=True))
-    with mock.patch.dict(os.environ, _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}):
+    with (
+        _swept_up() as (scratch, group),
+        mock.patch.dict(os.environ, _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}),
+    ):
+        # Ray 2.61 calls cloud metadata addresses as it starts, unless it finds this file in HOME.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        in_group = functools.partial(services.ConsolePopen, process_group=group)
+        with (
+            mock.patch.dict(os.environ, HOME=scratch),
+            mock.patch.object(services, "ConsolePopen", in_group),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ):
+            ray.init(
+                "local",
+                num_cpus=max(cores(), workers),
+                object_store_memory=min(psutil.virtual_memory().total // 4, cores() * 2**28),
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": for_workers},
+                _temp_dir=scratch,
+            )
         try:
-            with (
-                mock.patch.dict(os.environ, HOME=scratch),
-                mock.patch.object(services, "ConsolePopen", apart),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            ):
-                ray.init(
-                    "local",
-                    num_cpus=max(cores(), workers),
-                    object_store_memory=min(psutil.virtual_memory().total // 4, cores() * 2**28),
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"env_vars": for_workers},
-                    _temp_dir=scratch,
-                )
             yield
         finally:
-            started = set(psutil.Process().children(recursive=True)) - before
+            nodes = (p for p in psutil.Process().children() if os.getpgid(p.pid) == group)
+            started = [process for node in nodes for process in node.children(recursive=True)]
             ray.shutdown()
-            for process in started:  # Ray leaves its workers to notice by themselves
+            for process in started:  # workers leave the group, and Ray leaves them to notice
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(started, timeout=1)
-            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _swept_up() -> Iterator[tuple[str, int]]:
+    """A folder and a process group for Ray, which a shell removes however this process ends.
+
+    Outside our group, Ray outlasts a Ctrl-C, so that the run can save.
+    """
+    # A socket's path may have 107 bytes, of which Ray's own names take most.
+    short = "/tmp" if len(tempfile.gettempdir()) > 24 else None
+    scratch = tempfile.mkdtemp(prefix="ray-", dir=short)
+    sweep = ["sh", "-c", 'read -r _; rm -rf "$0"; kill -KILL 0', scratch]
+    with subprocess.Popen(sweep, stdin=subprocess.PIPE, process_group=0) as sweeper:
+        try:
+            yield scratch, sweeper.pid
+        finally:
+            sweeper.communicate(b"\n")

@@ -48,8 +48,9 @@ def test_a_run_outlives_signals_and_lost_processes_bit_for_bit(tmp_path, command
         assert first.left_behind() == []
     with Command("train", path) as second:
         second.until_step(job.run_dir, 70)
+        scratch = Path(second.named("rm -rf")[0].cmdline()[-1])
         second.process.kill()
-        assert second.left_behind() == []
+        assert second.left_behind() == [] and not scratch.exists()
     with Command("train", path) as third:
         third.until_step(job.run_dir, 120)
         third.named("Reader")[0].kill()
@@ -75,9 +76,8 @@ def test_the_default_device_is_the_one_that_the_machine_has(tmp_path):
 def test_one_workers_error_is_named_and_not_retried(tmp_path):
     with Command("train", job_with(tmp_path, "Raises")[1]) as run:
         assert run.end(120) == 1 and run.left_behind() == []
-    assert (
-        re.search("rank 1 .* a fault of rank one's own", run.said) and "Restarting" not in run.said
-    )
+    assert re.search("rank 1 .*a fault of rank one's own", run.said)
+    assert "Restarting" not in run.said
 
 
 def test_a_hung_rank_is_named(tmp_path):
