@@ -23,56 +23,49 @@ class Shape:
         return self.fields * self.dim
 
 
-@dataclass(frozen=True)
 class Fields:
     """A table's row is the vector, then the first-order weight, then any padding."""
 
-    rows: Tensor
-    """[batch, looked-up fields, width]"""
-    numbers: Tensor
-    """[batch, numeric fields]"""
-    numeric_rows: Tensor
-    """[numeric fields, width]: a numeric field's row is its number times this."""
-    dim: int
+    def __init__(self, rows: Tensor, numbers: Tensor, numeric_rows: Tensor, dim: int) -> None:
+        """[batch, looked-up fields, width], [batch, numeric fields] and [numeric fields, width].
+
+        A numeric field's row is its number times its row of `numeric_rows`.
+        """
+        # One split, not slices: its gradient is a plain join, and theirs are sums of padded copies.
+        self.looked_up, self._rest = rows.split([dim, rows.shape[2] - dim], 2)
+        self.numbers, self.dim = numbers, dim
+        self._v, self._w = numeric_rows[:, :dim], numeric_rows[:, dim : dim + 1]
 
     @property
     def vectors(self) -> Tensor:
         """e: [batch, fields, dim]"""
-        return self._columns(0, self.dim)
+        return self._with_numbers(self.looked_up, self._v)
 
     @property
     def weights(self) -> Tensor:
         """w: [batch, fields]"""
-        return self._columns(self.dim, self.dim + 1).squeeze(2)
+        return self._with_numbers(self._rest[:, :, :1], self._w).squeeze(2)
 
     def through(self, layer: nn.Linear) -> Tensor:
         """`layer(vectors.flatten(1))`. As W(x·v) = x·(Wv), a number takes one input, not `dim`."""
-        looked_up = self.rows[:, :, : self.dim].flatten(1)
-        if not len(self.numeric_rows):
+        looked_up = self.looked_up.flatten(1)
+        if not len(self._v):
             return layer(looked_up)
-        direct, numeric = layer.weight.split(
-            [looked_up.shape[1], len(self.numeric_rows) * self.dim], 1
-        )
-        folded = (numeric.unflatten(1, (-1, self.dim)) * self.numeric_rows[:, : self.dim]).sum(2)
+        direct, numeric = layer.weight.split([looked_up.shape[1], self._v.numel()], 1)
+        folded = (numeric.unflatten(1, (-1, self.dim)) * self._v).sum(2)
         return linear(
             torch.cat([looked_up, self.numbers], 1), torch.cat([direct, folded], 1), layer.bias
         )
 
     def sums(self, power: int = 1) -> Tensor:
-        """Σ_i row_i ** power over all fields, in fp32: [batch, width]"""
-        total = (self.rows**power if power > 1 else self.rows).sum(1)
-        if not len(self.numeric_rows):
+        """Σ_i e_i ** power, in fp32: [batch, dim]"""
+        total = (self.looked_up**power if power > 1 else self.looked_up).sum(1)
+        if not len(self._v):
             return total
-        with torch.autocast(self.rows.device.type, enabled=False):
-            padding = self.rows.shape[2] - self.numeric_rows.shape[1]
-            return total + self.numbers**power @ nn.functional.pad(
-                self.numeric_rows**power, (0, padding)
-            )
+        with torch.autocast(total.device.type, enabled=False):
+            return total + self.numbers**power @ self._v**power
 
-    def _columns(self, start: int, stop: int) -> Tensor:
-        looked_up = self.rows[:, :, start:stop]
-        if not len(self.numeric_rows):
+    def _with_numbers(self, looked_up: Tensor, numeric: Tensor) -> Tensor:
+        if not len(numeric):
             return looked_up
-        return torch.cat(
-            [looked_up, self.numbers[:, :, None] * self.numeric_rows[:, start:stop]], 1
-        )
+        return torch.cat([looked_up, self.numbers[:, :, None] * numeric], 1)

@@ -71,13 +71,12 @@ def glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 
 def first_order(fields: Fields) -> Tensor:
     """Σ_i w_i: [batch]"""
-    return fields.sums()[:, fields.dim]
+    return fields.weights.sum(1)
 
 
 def factorization_machine(fields: Fields) -> Tensor:
     """Σ_i w_i + Σ_{i<j} ⟨e_i, e_j⟩, in linear time: [batch]"""
-    sums, dim = fields.sums(), fields.dim
-    return sums[:, dim] + 0.5 * (sums * sums - fields.sums(2))[:, :dim].sum(1)
+    return first_order(fields) + 0.5 * (fields.sums().square() - fields.sums(2)).sum(1)
 
 
 def inner_products(e: Tensor) -> Tensor:

@@ -38,11 +38,8 @@ class Network(nn.Module):
 
         Outside training, logits are corrected for the negatives that were left out.
         """
-        logits = (
-            self.head(Fields(rows, numbers, self.numeric_rows, self.dim))
-            .float()
-            .reshape(rows.shape[0])
-        )
+        fields = Fields(rows, numbers, self.numeric_rows, self.dim)
+        logits = self.head(fields).float().reshape(rows.shape[0])
         if crosses is not None:
             logits = logits + crosses[:, :, 0].sum(1)
         return logits + (self.bias if self.training else self.bias + self.correction)

@@ -153,7 +153,8 @@ def _constraints(
     if rows <= settings.replicate_up_to:
         return ParameterConstraints(["data_parallel"], ["dense"], pooling_factors=pooling)
     asked = settings.pin.get(table, settings.sharding)
-    kinds = [asked] if asked != "auto" else ["table_wise", "row_wise"]
+    # On one rank, row-wise would only add the work of sorting the ids by their owners.
+    kinds = [asked] if asked != "auto" else ["table_wise", *["row_wise"] * (machines.world > 1)]
     if asked == "auto" and machines.device == "cuda" and 1 < machines.per_node < machines.world:
         kinds.append("table_row_wise")
     # A row-wise plan that leaves a rank no rows passes the planner, and then crashes.

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
 from torchrec import KeyedTensor
@@ -19,7 +20,6 @@ from torchrec.distributed.batched_embedding_kernel import (
     BatchedDenseEmbeddingBag,
     BatchedFusedEmbeddingBag,
 )
-from torchrec.distributed.fbgemm_qcomm_codec import CommType, QCommsConfig, get_qcomm_codecs
 from torchrec.distributed.types import (
     CommOp,
     NoOpQuantizedCommCodec,
@@ -50,14 +50,20 @@ class _NoDDP(nn.Module):
         self.module, self.forward = module, module.forward
 
 
-class _Codec:
-    """Exchanges vectors in bf16 while training, and exactly while evaluating."""
+class _Codec(NoOpQuantizedCommCodec):
+    """Sends in one type, and may hand on in another. FBGEMM's own takes more passes."""
 
-    def __init__(self, lossy: Any) -> None:
-        self.lossy, self.exact, self.training = lossy, NoOpQuantizedCommCodec(), True
+    def __init__(self, received: torch.dtype | None) -> None:
+        self.sent, self.received = torch.bfloat16, received
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.lossy if self.training else self.exact, name)
+    def encode(self, tensor: Tensor, ctx: Any = None) -> Tensor:
+        return tensor.to(self.sent)
+
+    def decode(self, tensor: Tensor, ctx: Any = None) -> Tensor:
+        return tensor.to(self.received or tensor.dtype)
+
+    def quantized_dtype(self) -> torch.dtype:
+        return self.sent
 
 
 class Tables:
@@ -66,10 +72,10 @@ class Tables:
     ) -> None:
         self.job, self.layout, self.widths, self.device = job, layout, widths, device
         self.plan = _agreed_plan(job, layout, widths, device)
-        codecs = get_qcomm_codecs(QCommsConfig(CommType.BF16, CommType.BF16))
-        self._codec = _Codec(codecs.forward)
+        self._codec = _Codec(None)  # vectors stay in bf16 until they are arranged
+        codecs = QuantizedCommCodecs(self._codec, _Codec(torch.float32))
         exchanges = (CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
-        lossy = {op.name: QuantizedCommCodecs(self._codec, codecs.backward) for op in exchanges}
+        lossy = {op.name: codecs for op in exchanges}
         fused = {"optimizer": _FUSED[job.tables.optimizer], "learning_rate": job.tables.lr}
         with mock.patch.object(embeddingbag, "DistributedDataParallel", _NoDDP):
             self.collection = embeddingbag.ShardedEmbeddingBagCollection(
@@ -96,7 +102,10 @@ class Tables:
         ]
         self.keys = [f"f{i}" for i in range(len(layout.lookups))]
         deep = sum(not lookup.wide for lookup in layout.lookups)
-        self._groups = [keys for keys in (self.keys[:deep], self.keys[deep:]) if keys]
+        names, dims = self.collection._embedding_names, self.collection._embedding_dims
+        self._permute = PermutePooledEmbeddings(dims, [names.index(k) for k in self.keys], device)
+        groups = filter(None, (self.keys[:deep], self.keys[deep:]))
+        self._shapes = [(len(keys), dims[names.index(keys[0])]) for keys in groups]
 
     def initialise(self) -> None:
         """A row's first value depends on the seed, the table's name and the row's number alone."""
@@ -117,18 +126,17 @@ class Tables:
                 )
 
     def look_up(self, context: Any, ids: Any) -> Any:
-        """Pools the ids that were sent here, and starts sending the vectors back."""
-        self._codec.training = torch.is_grad_enabled()
+        """Pools the ids that were sent here, and starts sending the vectors back: in fp32 when
+        evaluating."""
+        self._codec.sent = torch.bfloat16 if torch.is_grad_enabled() else torch.float32
         return self.collection.compute_and_output_dist(context, ids)
 
     def arranged(self, pooled: KeyedTensor) -> list[Tensor]:
         """[rows, fields, width], and the same for any crosses. TorchRec orders by the plan."""
-        as_wanted = [pooled.keys()] == self._groups
-        groups = [pooled.values()] if as_wanted else KeyedTensor.regroup([pooled], self._groups)
-        return [
-            group.unflatten(1, (len(keys), -1))
-            for group, keys in zip(groups, self._groups, strict=True)
-        ]
+        values = pooled.values() if pooled.keys() == self.keys else self._permute(pooled.values())
+        sizes = [fields * width for fields, width in self._shapes]
+        parts = values.float().split(sizes, 1) if len(sizes) > 1 else [values.float()]
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def set_rate(self, factor: float) -> None:
         """To be called before the lookup, as the kernels take their rate from it."""

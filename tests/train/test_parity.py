@@ -124,6 +124,17 @@ def test_settings_mean_the_same_on_any_ranks_and_change_the_weights(tmp_path, ch
     assert not torch.allclose(*items, atol=1e-3)
 
 
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
+def test_the_exchange_in_bf16_changes_only_the_rounding(tmp_path, sharding):
+    tables = {"sharding": sharding, "optimizer": "sgd", "lr": 1, "replicate_up_to": 6}
+    changes = {"tables": tables, "model.name": "fm", "train.precision": "bf16"}
+    jobs = [make_job(tmp_path, changes, run=run) for run in ("one", "two")]
+    train(jobs[0], 1), train(jobs[1], 2)
+    one, two = (tensors_of(job.run_dir, ("tables/",)) for job in jobs)
+    assert_same(two, one, 5e-3)
+    assert not torch.allclose(two["tables/user"], one["tables/user"], atol=1e-6)
+
+
 def test_the_compiled_head_trains_as_the_plain_one(tmp_path):
     jobs = [make_job(tmp_path, {"train.compile": on}, run=str(on)) for on in (True, False)]
     assert [train(job)["compiled"] for job in jobs] == [True, False]

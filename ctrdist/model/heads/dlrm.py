@@ -22,7 +22,7 @@ class DLRM(nn.Module):
         self.top = MLP(products + dense * shape.dim, model.mlp, 1)
 
     def forward(self, fields: Fields) -> Tensor:
-        e = fields.rows[:, :, : fields.dim]
+        e = fields.looked_up
         if self.bottom is None:
             return self.top(inner_products(e)).squeeze(1)
         dense = self.bottom(fields.numbers)

@@ -69,7 +69,7 @@ class SumPooledOuter(nn.Module):
         self.linear = _over(shape.dim**2, units, "a smaller model.dim")
 
     def forward(self, fields: Fields) -> Tensor:
-        f = fields.sums()[:, : fields.dim]
+        f = fields.sums()
         return self.linear((f[:, :, None] * f[:, None, :]).flatten(1))
 
 
