@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
 
 from ctrdist import storage
 from ctrdist.data.dialect import positions
@@ -21,6 +23,16 @@ from ctrdist.model.network import Network
 BLOCK_ROWS = 2048
 """Rows that go through the head at a time, so that its activations stay in the cache."""
 _ORIGIN = "the input"
+
+
+class _OneDNN(TorchFunctionMode):
+    """torch gives fp32 linear layers to MKL, which on AMD's CPUs takes twice as long as oneDNN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plain = func is linear and len(args) == 3 and args[0].dtype == torch.float32
+        if plain and args[0].dim() == args[1].dim() == 2 and torch.backends.mkldnn.is_available():
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **kwargs or {})
 
 
 class Predictor:
@@ -86,7 +98,8 @@ class Predictor:
         for j in range(len(layout.numbers)):
             numbers[:, j] = columns[f"x{j}"].to_numpy()
         inputs = (numbers, rows, crosses) if crosses.size else (numbers, rows)
-        return self.network(*map(torch.from_numpy, inputs))
+        with _OneDNN():
+            return self.network(*map(torch.from_numpy, inputs))
 
     def _pooled(self, table: str, ids: pa.Array, values: pa.Array | None) -> np.ndarray:
         bag = pa.types.is_list(ids.type)
