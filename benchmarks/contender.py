@@ -45,7 +45,7 @@ def peer(order: dict, device: torch.device) -> peers.Step:
     parts = (torch.from_numpy(stored[key]) for key in ("ids", "numbers", "labels"))
     sizes, batches = stored["sizes"].tolist(), list(zip(*parts, strict=True))
     if order.get("our_allocator"):
-        from ctrdist.train.runtime import reuse_freed_memory
+        from ctrdist.allocator import reuse_freed_memory
 
         reuse_freed_memory()
     if kind == "deepctr":

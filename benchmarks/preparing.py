@@ -24,7 +24,7 @@ from ctrdist.on_ray.cluster import connected
 from ctrdist.on_ray.datasets import spread
 from ctrdist.run.launch import settle
 
-PEER_ROWS, ROUNDS = 200_000, 3
+PEER_ROWS, ROUNDS = 200_000, 5
 
 
 def convert(path: str) -> None:

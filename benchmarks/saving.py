@@ -9,7 +9,6 @@ import time
 from statistics import median
 
 import torch
-import torch.distributed as dist
 
 from benchmarks import workload
 from ctrdist.checkpoint.save import Saver
@@ -20,11 +19,11 @@ from ctrdist.train.progress import Progress
 from ctrdist.train.step import Trainer
 from tests.ranks import device, on_ranks
 
-ROUNDS, STEPS = 7, 60
+ROUNDS, STEPS = 5, 50
 
 
-def measure(launch) -> tuple[int, dict[str, list[float]]]:
-    torch.set_num_threads(len(workload.CORES) // dist.get_world_size())
+def measure(launch, threads: int) -> tuple[int, dict[str, list[float]]]:
+    torch.set_num_threads(threads)
     trainer = Trainer(launch.job, launch.layout, device())
     trainer.tables.initialise()
     reading = launch.reading("train", launch.order("train"), 0, 1, range(16))
@@ -54,20 +53,21 @@ def measure(launch) -> tuple[int, dict[str, list[float]]]:
     return size, {name: values[1:] for name, values in seconds.items()}
 
 
-def main() -> None:
+def report(threads: int) -> None:
     with tempfile.TemporaryDirectory(dir=workload.folder()) as run:
         job = workload.reference(run, "model.dim=43", "train.compile=false")
         launch = settle(job, lambda preparation: preparation.run(), print)
-        ((size, seconds),) = on_ranks(1, lambda: measure(launch))
-    print(f"{workload.hardware()}; {size / 1e9:.2f} GB of tables")
+        ((size, seconds),) = on_ranks(1, lambda: measure(launch, threads))
+    print(f"\n{size / 1e9:.2f} GB of tables, trained on {threads} of the cores")
     for name, values in seconds.items():
         print(f"{name}: {workload.spread(values, '.3f')} s")
     waited, alone, background, beside = map(median, seconds.values())
     print(f"Training stands still for {background / waited:.1%} of the blocking save's time.")
-    print(
-        f"With the slower steps beside it, it loses {(background + beside - alone) / waited:.0%}."
-    )
+    lost = background + beside - alone
+    print(f"With any slower steps beside it, it loses {lost / waited:.0%}.")
 
 
 if __name__ == "__main__":
-    main()
+    print(workload.hardware())
+    for threads in filter(None, (len(workload.CORES) - 1, len(workload.CORES))):
+        report(threads)

@@ -27,7 +27,7 @@ def main() -> None:
             return rows / (time.perf_counter() - start)
 
         step = speed.ours(job.train.batch_size, [workload.CORES])
-        rates = speed.interleaved({"the training step": step}, 15, {"predict, from TSV": scoring})
+        rates = speed.interleaved({"the training step": step}, 25, {"predict, from TSV": scoring})
         print(workload.hardware())
         for name, values in rates.items():
             print(f"{name}: {workload.spread(values)} rows/s")

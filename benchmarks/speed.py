@@ -37,9 +37,16 @@ OURS, THROUGH_RAY = "ctrdist, the step", "ctrdist train, Parquet through Ray"
 
 @contextlib.contextmanager
 def contender(
-    batch: int, cores: list[list[int]], python: str = sys.executable, **order: object
+    batch: int,
+    cores: list[list[int]],
+    python: str = sys.executable,
+    apart: bool = False,
+    **order: object,
 ) -> Iterator[Measure]:
-    """A process for each set of cores. Once warm, each measurement takes about a second."""
+    """A process for each set of cores: ranks of one run or, `apart`, each a run of its own.
+
+    Once warm, each measurement takes about a second.
+    """
 
     def seconds(steps: int) -> float:
         for rank in ranks:
@@ -54,26 +61,31 @@ def contender(
         log, ranks = stack.enter_context(tempfile.TemporaryFile("w+")), []
         for rank, own in enumerate(cores):
             told = order | {"rank": rank, "world": len(cores), "cores": own, "scratch": scratch}
+            if apart:
+                told |= {"rank": 0, "world": 1, "scratch": tempfile.mkdtemp(dir=scratch)}
             command = [python, "-m", "benchmarks.contender", json.dumps(told)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             ranks.append(stack.enter_context(subprocess.Popen(command, text=True, **pipes)))
         seconds(5)
         steps = max(2, round(1 / seconds(3)))
-        yield lambda: batch / seconds(steps)
+        yield lambda: batch * (len(cores) if apart else 1) / seconds(steps)
 
 
-def ours(batch: int, cores: list[list[int]], *more: str) -> contextlib.AbstractContextManager:
+def ours(
+    batch: int, cores: list[list[int]], *more: str, apart: bool = False
+) -> contextlib.AbstractContextManager:
     overrides = [*workload.overrides(), f"train.batch_size={batch}", *more]
-    return contender(batch, cores, kind="ours", job=workload.RECIPE, overrides=overrides)
+    order = {"kind": "ours", "job": workload.RECIPE, "overrides": overrides}
+    return contender(batch, cores, apart=apart, **order)
 
 
 def interleaved(contenders: dict, rounds: int, between: dict[str, Measure] | None = None) -> Rates:
-    """The slow measurements in `between` are taken in every third round."""
+    """The slow measurements in `between` are taken in every fifth round."""
     with contextlib.ExitStack() as stack:
         measures = {name: stack.enter_context(made) for name, made in contenders.items()}
         rates: Rates = {}
         for number in range(rounds):
-            for name, measure in (measures | (between or {} if number % 3 == 1 else {})).items():
+            for name, measure in (measures | (between or {} if number % 5 == 2 else {})).items():
                 rates.setdefault(name, []).append(measure())
     return rates
 
@@ -133,6 +145,8 @@ def scaling(options: argparse.Namespace) -> Rates:
         f"{world} workers, as many rows each": ours(world * batch, each),
         f"{world} workers, as many rows in all": ours(batch, each),
     }
+    if not torch.cuda.is_available():  # cores share caches and memory, whatever runs on them
+        contenders[f"{world} lone workers, side by side"] = ours(batch, each, apart=True)
     rates = interleaved(contenders, options.rounds)
     return {f"{world} × one worker": [world * rate for rate in rates.pop("one")], **rates}
 
@@ -165,7 +179,7 @@ def main() -> None:
     parser.add_argument("--deepctr", metavar="PYTHON", help="of an environment that has it")
     parser.add_argument("--models", nargs="+", default=["deepfm", "ipnn", "dcnv2"])
     parser.add_argument("--batch", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps-only", action="store_true", help="leave out all that needs Ray")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as run:

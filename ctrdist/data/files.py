@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -142,7 +143,8 @@ def _text_chunks(span: Span, data: Data, wanted: Sequence[str]) -> Iterator[Chun
             if end:
                 read = file.tell() - told
                 yield Chunk(uri, text[:end], line, dialect, (span.number, 0, number), read)
-                line, told = line + text.count(b"\n", 0, end), told + read
+                line += int(np.count_nonzero(np.frombuffer(text, np.uint8, end) == 10))
+                told += read
             if not more:
                 return
             if len(text) - end > MAX_LINE:

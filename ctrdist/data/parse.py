@@ -129,9 +129,11 @@ def _delimited(
         misfits.append(row)
         return "skip"
 
+    # Blocks that fit the cache parse twice as fast, but an open quote must not meet a block's end.
+    block = len(text) + 1 if b'"' in text else MAX_LINE + 2
     table = csv.read_csv(
         pa.BufferReader(text),
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
+        csv.ReadOptions(column_names=names, use_threads=False, block_size=block),
         csv.ParseOptions(
             delimiter=dialect.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
         ),

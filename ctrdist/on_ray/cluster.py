@@ -33,6 +33,7 @@ _QUIET = {
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which makes Ray listen on loopback alone
     "RAY_AUTH_MODE": "token",
+    "RAY_idle_worker_killing_time_threshold_ms": "10000",  # a new one takes seconds to import
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",

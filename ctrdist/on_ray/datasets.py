@@ -11,6 +11,7 @@ import ray
 from ray import cloudpickle
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
+from ctrdist.allocator import reuse_freed_memory
 from ctrdist.data.batch import Batch, Reading
 from ctrdist.data.engine import Result
 from ctrdist.errors import JobError, RunError
@@ -25,6 +26,7 @@ def spread(
     """An `Engine` in two stages, so that the pieces of one huge file go to every core."""
 
     def first(block: pa.Table) -> Iterator[pa.Table]:
+        reuse_freed_memory()
         try:
             for number in block["id"].to_pylist():
                 yield from map(_boxed, expand(ray.get(shared)[number]))
@@ -32,6 +34,7 @@ def spread(
             yield _boxed(fault)
 
     def second(block: pa.Table) -> Iterator[pa.Table]:
+        reuse_freed_memory()
         try:
             yield from (_boxed(work(thing)) for thing in _unboxed(block))
         except _FAULTS as fault:
@@ -52,6 +55,7 @@ def stream(reading: Reading, readers: int, reader_cpus: int) -> Iterator[Batch]:
         """An actor: between two rounds, Ray would end a task's process for being idle."""
 
         def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+            reuse_freed_memory()
             try:
                 for number in block["id"].to_pylist():
                     yield _as_block(reading.read(reading.rounds[number]))

@@ -1,6 +1,5 @@
 """Whether this installation can train, and with what arithmetic."""
 
-import ctypes
 import shutil
 import sys
 from collections.abc import Callable
@@ -103,11 +102,3 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     """With CUDA graphs on a GPU."""
     mode = "reduce-overhead" if device.type == "cuda" else None
     return torch.compile(function, dynamic=False, mode=mode)
-
-
-def reuse_freed_memory() -> None:
-    """By default glibc returns each step's buffers to the kernel, which then has to clear fresh
-    pages for the next step. That took a quarter of a step on CPU."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-    for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
-        ctypes.CDLL(None).mallopt(option, size)

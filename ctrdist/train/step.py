@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
+from ctrdist.allocator import reuse_freed_memory
 from ctrdist.config.job import Job
 from ctrdist.data.encoder import Layout
 from ctrdist.model.network import Network
@@ -23,7 +24,7 @@ class Trainer:
         self, job: Job, layout: Layout, device: torch.device, label_mean: float = 0.5, rows: int = 0
     ) -> None:
         self.job, self.device, self.clock = job, device, Clock(device)
-        runtime.reuse_freed_memory()
+        reuse_freed_memory()
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         bf16 = torch.tensor(float(runtime.uses_bf16(job, device)), device=device)
         dist.all_reduce(bf16, dist.ReduceOp.MIN)
