@@ -46,8 +46,6 @@ class Saver:
 
     def save(self, progress: Progress) -> None:
         self.wait()
-        if torch.cuda.is_initialized():  # kernels may still be writing to tables in host memory
-            torch.cuda.synchronize()
         pairs = zip(self._own(self._state()), self._buffers, strict=True)
         copies = [shard._replace(tensor=buffer.copy_(shard.tensor)) for shard, buffer in pairs]
         self._pending = self._thread.submit(

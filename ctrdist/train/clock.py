@@ -28,6 +28,8 @@ class Clock:
         if self._cuda:
             self._marks.append((name, torch.cuda.Event(enable_timing=True)))
             self._marks[-1][1].record()
+            if len(self._marks) > 10_000:  # on ranks that log nothing, they would pile up
+                self.seconds()
         else:
             self._last, before = time.perf_counter(), self._last
             self._seconds[name] += self._last - before

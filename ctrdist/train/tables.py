@@ -169,7 +169,8 @@ class Tables:
     def shards(self, with_optimizer: bool = True) -> list[Shard]:
         found = [whole(f"tables/{name}", weight) for name, weight in self.replicated.items()]
         for kernel in self._fused:
-            kernel.flush()
+            kernel.flush()  # any cache goes back to its table, and is emptied: a load may follow
+            kernel.purge()
             tables, weights = kernel.config.embedding_tables, kernel.split_embedding_weights()
             stateful = with_optimizer and self.job.tables.optimizer != "sgd"
             states = kernel.emb_module.split_optimizer_states() if stateful else [()] * len(tables)
@@ -185,6 +186,8 @@ class Tables:
                     found.append(
                         Shard(key, shape[: moment.dim()], moment.view(len(weight), -1), row, column)
                     )
+        if self.device.type == "cuda":  # kernels may still be writing to tables in host memory
+            torch.cuda.synchronize(self.device)
         return found
 
     def _name(self, table: Any) -> str:
