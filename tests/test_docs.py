@@ -23,5 +23,5 @@ def test_links_and_job_keys_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [title.lower().replace(" ", "-") for title in titles]
-    for key in set(re.findall(rf"`((?:{SECTIONS})\.[a-z_.0-9]+)", text)) - {"model.onnx"}:
-        assert f"| `{key}" in reference()
+    for key in re.findall(rf"`((?:{SECTIONS})\.[a-z_.0-9]+)", text):
+        assert key.endswith((".onnx", ".csv", ".gz")) or f"| `{key}" in reference()

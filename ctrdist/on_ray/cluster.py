@@ -34,6 +34,7 @@ _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which makes Ray listen on loopback alone
     "RAY_AUTH_MODE": "token",
     "RAY_idle_worker_killing_time_threshold_ms": "10000",  # a new one takes seconds to import
+    "RAY_process_group_cleanup_enabled": "0",  # or workers leave the group that is swept up
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",
@@ -117,13 +118,7 @@ def _embedded(workers: int) -> Iterator[None]:
         try:
             yield
         finally:
-            nodes = (p for p in psutil.Process().children() if os.getpgid(p.pid) == group)
-            started = [process for node in nodes for process in node.children(recursive=True)]
             ray.shutdown()
-            for process in started:  # workers leave the group, and Ray leaves them to notice
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(started, timeout=1)
 
 
 @contextlib.contextmanager
