@@ -60,15 +60,17 @@ class Command:
 
     def named(self, word):
         """The live processes that it started whose title holds this word."""
-        self.running()
-        found = []
-        for process in sorted(self.started, key=lambda process: process.pid):
-            with contextlib.suppress(psutil.Error):
-                found += [process] * (word in " ".join(process.cmdline()))
-        return found
+        return [process for process, title in self._titles() if word in title]
 
     def left_behind(self):
         deadline = time.monotonic() + 20
-        while (left := [p for p in self.named("") if p.cmdline()]) and time.monotonic() < deadline:
+        while (left := [title for _, title in self._titles()]) and time.monotonic() < deadline:
             time.sleep(0.2)
-        return [process.cmdline() for process in left]
+        return left
+
+    def _titles(self):
+        self.running()
+        for process in sorted(self.started, key=lambda process: process.pid):
+            with contextlib.suppress(psutil.Error):  # it has ended, or is ending
+                if title := " ".join(process.cmdline()):
+                    yield process, title
