@@ -1,6 +1,7 @@
 """`ctrdist tune`: Ray Tune schedules the trials, and each is a run of Ray Train."""
 
 import dataclasses
+import json
 import logging
 import tempfile
 import threading
@@ -53,7 +54,11 @@ def _schedule(job: Job, prepared: Prepared, needs: preflight.Needs, tell: Tell) 
 
     class Progress(tune.Callback):
         def on_trial_complete(self, trial: Any, **_: Any) -> None:
-            tell(f"Trial {trial.config['trial']} has ended.")
+            # Tune doesn't wait for a trial that it stops, so that one's record is written here.
+            if not trials.record(job, number := trial.config["trial"]):
+                validations = json.loads(trial.last_result["validations"])
+                trials.write_record(job, number, validations, "stopped early")
+            tell(f"Trial {number} has ended.")
 
     with tempfile.TemporaryDirectory() as unused:  # the trials' folders hold all state
         results = tune.Tuner(
@@ -82,7 +87,7 @@ def _trial(config: dict[str, int], job: Job, prepared: Prepared, needs: prefligh
     def report(validations: list[float | None]) -> None:
         for value in validations[len(reported) :]:
             reported.append(value)
-            tune.report({"score": trials.score(job, reported)})
+            tune.report({"score": trials.score(job, reported), "validations": json.dumps(reported)})
 
     if record := trials.record(job, number):  # the scheduler learns of it again
         report(record["validations"] or [None])
@@ -96,17 +101,11 @@ def _trial(config: dict[str, int], job: Job, prepared: Prepared, needs: prefligh
         while not run.done():
             report(facts.get("validations", []))
             time.sleep(status.poll_seconds(own.run_dir))
-    except SystemExit:
-        stop.set()
-        raise
     finally:
+        stop.set()
         error = run.exception()
-        if isinstance(error, JobError | Stopped | Diverged | None):
-            lines = read_lines(own.run_dir)
-            validations = [line["valid"][job.metric] for line in lines if "valid" in line]
-            ended = "stopped early" if isinstance(error, Stopped) else "finished"
-            failed = isinstance(error, JobError | Diverged)
-            trials.write_record(job, number, validations, f"failed: {error}" if failed else ended)
-    if not (record := trials.record(job, number)):
+    if not isinstance(error, JobError | Diverged | None):
         raise RunError(str(error))
-    report(record["validations"] or [None])
+    validations = [line["valid"][job.metric] for line in read_lines(own.run_dir) if "valid" in line]
+    trials.write_record(job, number, validations, f"failed: {error}" if error else "finished")
+    report(validations or [None])

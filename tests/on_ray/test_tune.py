@@ -11,8 +11,11 @@ SPACE = {"train.lr": {"log_uniform": [0.01, 0.03]}, "tables.lr": {"choice": [0.0
 
 @pytest.mark.ray
 def test_a_search_outlives_a_kill_and_beats_a_poor_start(tmp_path):
-    changes = {"train": {"lr": 1e-5, "epochs": 2}, "tables.lr": 1e-5, "resources.device": "cpu"}
-    changes |= {"tune": {"space": SPACE, "trials": 3}, "data.split.test": 0.1}
+    """With this seed, trial 1 draws the good rates and trial 2 the poor ones."""
+    space = {"train.lr": {"choice": [1e-7, 0.02]}, "tables.lr": {"choice": [1e-7, 0.05]}}
+    changes = {"train": {"lr": 1e-6, "epochs": 25, "batch_size": 32}, "tables.lr": 1e-6}
+    changes |= {"tune": {"space": space, "trials": 3, "seed": 7}, "data.split.test": 0.1}
+    changes |= {"resources.device": "cpu", "log.every_steps": 100}
     path = job_file(job := make_job(tmp_path, changes, rows=1000), tmp_path / "job.yaml")
     with Command("tune", path) as first:
         first.until(lambda: trials.record(job, 0))
@@ -23,8 +26,9 @@ def test_a_search_outlives_a_kill_and_beats_a_poor_start(tmp_path):
         assert second.end() == 0
     assert storage.find(f"{job.run_dir}/trials/0/result.json") == start
     assert storage.read_json(start[0].uri)["test"] is None
-    best, _, worst = trials.conclude(job)
-    assert worst["trial"] == 0 and best["auc"] > worst["auc"] + 0.1
+    poor, best, last = sorted(trials.conclude(job), key=lambda trial: trial["trial"])
+    assert best["auc"] > poor["auc"] + 0.1
+    assert (best["ended"], last["ended"]) == ("finished", "stopped early")
     chosen = load_job(f"{job.run_dir}/best.yaml")
     assert (chosen.train.lr, chosen.tables.lr) == tuple(best["values"].values())
     assert len(storage.children(f"{job.run_dir}/prepared")) == 1
