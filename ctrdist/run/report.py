@@ -181,7 +181,8 @@ def _chart(
     figure.update_layout(title=_text(title), margin={"l": 50, "r": 20, "t": 50, "b": 50})
     figure.update_xaxes(title=x, type="linear" if x else "category")
     options = {"full_html": False, "include_plotlyjs": False, "default_height": "340px"}
-    return f"<figure>{figure.to_html(config={'displaylogo': False}, **options)}</figure>"
+    config = {"displaylogo": False, "showSendToCloud": False}
+    return f"<figure>{figure.to_html(config=config, **options)}</figure>"
 
 
 def _text(text: str) -> str:

@@ -49,6 +49,7 @@ def test_it_draws_with_no_error_and_no_request_and_names_stay_text(report, tmp_p
     body = re.sub(r"(?s)<script.*?</script>", "", dom)
     assert (messages, urls) == ([], [])
     assert body.count('class="plot-container plotly"') == 8 and "<img" not in body
+    assert 'data-title="Zoom"' in body and 'data-title="Share' not in body
     for text in (
         "auc by &lt;script&gt;",
         "&lt;b&gt;young&lt;/b&gt;",
