@@ -100,6 +100,22 @@ def train(job: JobSource, *overrides: str) -> dict[str, Any]:
         return driver.train(loaded, log)
 
 
+def update(
+    run: Place, data: Places, new_run: Place, *overrides: str, address: str | None = None
+) -> dict[str, Any]:
+    """Goes on from a run with new rows, in a new run folder. Returns `result.json`.
+
+    With the `address` of Ray's dashboard, it runs as a job on that cluster.
+    """
+    from ctrdist.run.updates import update_job
+
+    job = update_job(storage.absolute(run), _places(data), storage.absolute(new_run), overrides)
+    if not address:
+        return train(job)
+    submit(job, address=address)
+    return dict(storage.read_json(f"{job.run_dir}/result.json"))
+
+
 def evaluate(
     run: Place,
     data: Places,
@@ -132,16 +148,32 @@ def evaluate(
 def export(
     run: Place,
     bundle: Place,
-    dtype: Literal["fp32", "fp16", "int8"] = "fp32",
+    dtype: Literal["fp32", "fp16", "int8"] | None = None,
     onnx: bool = False,
     overwrite: bool = False,
+    since: Place | None = None,
 ) -> int:
-    """Exports a run's checkpoint as a bundle for serving. Returns its size in bytes."""
+    """Exports a run's checkpoint as a bundle for serving. Returns its size in bytes.
+
+    With `since`, an earlier bundle, it writes a delta in that bundle's `dtype`, for `patch`.
+    """
+    from ctrdist.bundle.delta import write_delta
     from ctrdist.bundle.write import write_bundle
 
-    return write_bundle(
-        storage.absolute(run), outputs.place_for(bundle, overwrite), dtype, onnx, log
-    )
+    source, target = storage.absolute(run), outputs.place_for(bundle, overwrite)
+    if since:
+        return write_delta(source, target, storage.absolute(since), dtype, onnx, log)
+    return write_bundle(source, target, dtype or "fp32", onnx, log)
+
+
+def patch(bundle: Place, delta: Place, out: Place, overwrite: bool = False) -> int:
+    """Makes a new bundle from an earlier one and a delta. Returns its size in bytes."""
+    from ctrdist.bundle import delta as deltas
+
+    base, target = storage.absolute(bundle), outputs.place_for(out, overwrite)
+    if storage.real(base) == storage.real(target):
+        raise JobError(f"{target} is among the inputs; name another place")
+    return deltas.patch(base, storage.absolute(delta), target)
 
 
 def predict(

@@ -3,12 +3,14 @@
 import argparse
 import inspect
 import json
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ctrdist import __version__, api
+from ctrdist.config.job import Job
 from ctrdist.console import log
 from ctrdist.errors import JobError, RunError
 from ctrdist.process import reuse_freed_memory
@@ -24,6 +26,9 @@ _HELP = {
     "bundle": "a folder that `ctrdist export` wrote",
     "out": "a new folder to write into",
     "predict out": "the .csv or .parquet file to write",
+    "new_run": "the run folder to write",
+    "delta": "a folder that `ctrdist export --since` wrote",
+    "patch bundle": "the bundle that the delta was made from",
     "name": "the job's id, which `ctrdist submit` printed",
 }
 
@@ -31,7 +36,7 @@ _HELP = {
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     function, show = options.pop("function"), options.pop("show")
-    leading = [options.pop("job"), *options.pop("overrides")] if "job" in options else []
+    leading = _leading(options) if "overrides" in options else []
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if text := show(function(*leading, **options)):
@@ -52,6 +57,19 @@ def run() -> int:
     if sys.platform == "linux":
         reuse_freed_memory()
     return main()
+
+
+def _leading(options: dict[str, Any]) -> list[Any]:
+    """Takes out the arguments that must be passed by position: those up to `*overrides`."""
+    if "job" in options:
+        return [options.pop("job"), *options.pop("overrides")]
+    # DATA may be several words, so argparse can't tell where NEW_RUN ends and the overrides begin.
+    words = [*options.pop("data"), options.pop("new_run"), *options.pop("overrides")]
+    overrides: list[str] = []
+    sections = "|".join(Job.model_fields)
+    while len(words) > 2 and re.match(rf"({sections})(\.[^=/]*)?=|\w+\.[\w.]+=", words[-1]):
+        overrides.insert(0, words.pop())
+    return [options.pop("run"), words[:-1], words[-1], *overrides]
 
 
 def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
@@ -80,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
             several = "+" if name in ("data", "runs") else None
             metavar, text = name.upper().removesuffix("S"), _HELP.get(f"{function.__name__} {name}")
             sub.add_argument(name, metavar=metavar, nargs=several, help=text or _HELP[name])
-        if "job" in names:
+        if "overrides" in inspect.signature(function).parameters:
             sub.add_argument(
                 "overrides", metavar="key=value", nargs="*", default=[], help=_HELP["overrides"]
             )
@@ -106,6 +124,9 @@ def _parser() -> argparse.ArgumentParser:
     command(api.recipes, "\n".join, "out")
     command(api.prepare, _prepared, "job")
     command(api.train, _result, "job")
+    add = command(api.update, _result, "run", "data", "new_run")
+    add("--address", metavar="URL", help="submit it to this Ray dashboard: http://HOST:8265")
+
     add = command(api.evaluate, lambda found: json.dumps(found, indent=1), "run", "data")
     add("--group-by", metavar="COLUMN", help="add the mean AUC within this column's groups (GAUC)")
     add(
@@ -116,13 +137,16 @@ def _parser() -> argparse.ArgumentParser:
         help="add metrics for each value of this column; may be repeated",
     )
     add("--importance", action="store_true", help="add each field's permutation importance")
-    add = command(api.export, lambda size: f"Wrote {size / 1e6:,.2f} MB.", "run", "bundle")
+    add = command(api.export, _size, "run", "bundle")
     add(
         "--dtype",
         choices=["fp32", "fp16", "int8"],
         help="the data type of the embedding tables (default: fp32)",
     )
     add("--onnx", action="store_true", help="also write onnx/model.onnx")
+    add("--since", metavar="BUNDLE", help="write only what differs from this bundle, as a delta")
+
+    command(api.patch, _size, "bundle", "delta", "out")
     add = command(api.predict, lambda rows: f"Scored {rows:,} rows.", "bundle", "data", "out")
     add(
         "--keep",
@@ -151,6 +175,10 @@ def _parser() -> argparse.ArgumentParser:
     add = command(api.report, lambda _: None, "runs")
     add("-o", "--output", metavar="FILE", required=True, help="the HTML page to write")
     return parser
+
+
+def _size(size: int) -> str:
+    return f"Wrote {size / 1e6:,.2f} MB."
 
 
 def _prepared(prepared: Any) -> str:
@@ -187,7 +215,12 @@ def _result(result: dict[str, Any]) -> str:
         lines.append(f"{result['rows_per_second']:,.0f} rows/s. Time: {shares}.")
         if seconds.get("data", 0) > max(0.1 * total, 2):
             lines.append("The workers waited for data; raise resources.readers_per_worker.")
-    for split in (split for split in ("valid", "test") if result[split]):
+    lines += [
+        f"{table}: {ids['gained']:,} ids gained and {ids['lost']:,} lost, of now {ids['held']:,}"
+        for table, ids in result.get("ids", {}).items()
+        if ids["gained"] or ids["lost"]
+    ]
+    for split in filter(result.get, ("before", "valid", "test")):
         tasks = {f"{split}, {name}": own for name, own in result[split].get("tasks", {}).items()}
         lines += [
             f"{name}: {_metrics(own)}" for name, own in (tasks or {split: result[split]}).items()

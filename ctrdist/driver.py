@@ -24,6 +24,7 @@ from ctrdist.run.local import train_here
 from ctrdist.run.lock import locked
 from ctrdist.run.restarts import restarting
 from ctrdist.run.stopping import stop_on_signal
+from ctrdist.run.updates import check_places
 from ctrdist.train import runtime
 
 if TYPE_CHECKING:
@@ -132,6 +133,7 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
 
 @contextlib.contextmanager
 def _driving(job: Job, log: Logger, runs: int = 1) -> Iterator[Driver]:
+    check_places(job)  # before the lock is written
     with contextlib.ExitStack() as stack:
         stack.enter_context(locked(job.run_dir, log))
         yield Driver(job, log, stack, runs)

@@ -1,10 +1,13 @@
-"""What a run has logged in `metrics.jsonl`."""
+"""What a run has logged in `metrics.jsonl` and `updates.json`."""
 
 import contextlib
 import json
 from typing import Any
 
 from ctrdist import storage
+from ctrdist.errors import check_version
+
+UPDATES_VERSION = 1
 
 
 def read_lines(run_dir: str) -> list[dict[str, Any]]:
@@ -13,3 +16,11 @@ def read_lines(run_dir: str) -> list[dict[str, Any]]:
         *lines, _ = storage.read(f"{run_dir}/metrics.jsonl").split(b"\n")
         return [json.loads(line) for line in lines]
     return []
+
+
+def read_updates(run_dir: str) -> list[dict[str, Any]]:
+    """A record of each run in the chain that ends with this one. Empty unless it is an update."""
+    if not (stored := storage.read_json(f"{run_dir}/updates.json")):
+        return []
+    check_version(f"{run_dir}/updates.json", stored.get("version"), UPDATES_VERSION)
+    return list(stored["runs"])

@@ -15,7 +15,7 @@ from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
 from ctrdist import storage
-from ctrdist.analysis.history import read_lines
+from ctrdist.analysis.history import read_lines, read_updates
 from ctrdist.config.job import Job
 from ctrdist.config.load import check_job, differing_keys, flatten
 from ctrdist.errors import JobError
@@ -33,6 +33,7 @@ class Run:
     curves: dict[str, Any]
     """The ROC and calibration curves of the test split, or else of the validation split."""
     evaluation: dict[str, Any]
+    updates: list[dict[str, Any]]
 
 
 def is_page(source: storage.Source) -> bool:
@@ -44,6 +45,7 @@ def page(run_dirs: Sequence[str]) -> str:
     runs = [_read(uri, uri.replace("://", ":/").split("/", shared + 1)[-1]) for uri in run_dirs]
     sections = {
         "Results": [_results(runs)],
+        "Updates": _updates(runs),
         "Learning": _learning(runs),
         "Ranking and calibration": _curves(runs),
         "Slices": _slices(runs),
@@ -70,7 +72,7 @@ def _read(uri: str, name: str) -> Run:
         storage.read_json(f"{uri}/{file}.json") or {} for file in ("result", "curves", "evaluation")
     )
     curves = curves.get("test") or curves.get("valid") or {}
-    return Run(name, job, read_lines(uri), result, curves, evaluation)
+    return Run(name, job, read_lines(uri), result, curves, evaluation, read_updates(uri))
 
 
 def _results(runs: Sequence[Run]) -> str:
@@ -91,6 +93,15 @@ def _results(runs: Sequence[Run]) -> str:
 def _named_tasks(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Each task's part, by the words that its titles begin with."""
     return {f"{name} ": own for name, own in report.get("tasks", {}).items()} or {"": report}
+
+
+def _updates(runs: Sequence[Run]) -> Iterator[str]:
+    def over_chain(key: str) -> list[Series]:
+        values = [[flatten(own).get(key) for own in run.updates[1:]] for run in runs]
+        return [(range(1, len(own) + 1), own) for own in values]
+
+    metric = runs[0].job.metric
+    yield _chart(f"{metric} before training", "update", runs, over_chain(f"before.{metric}"))
 
 
 def _learning(runs: Sequence[Run]) -> Iterator[str]:

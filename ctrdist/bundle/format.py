@@ -13,10 +13,13 @@ from ctrdist.config.job import Job
 from ctrdist.errors import Damaged, JobError
 from ctrdist.features.shares import Shares
 
-VERSION = 1
+VERSION = 2
+DELTA_VERSION, DELTA_MANIFEST = 1, "delta.json"
 MANIFEST, HEAD, ENCODER = "bundle.json", "head.safetensors", "encoder.safetensors"
 Dtype = Literal["fp32", "fp16", "int8"]
 Arrays = dict[str, np.ndarray]
+FileList = dict[Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")], tuple[int, str]]
+"""The size and SHA-256 of each file."""
 
 
 class TableShape(BaseModel):
@@ -34,10 +37,32 @@ class BundleManifest(BaseModel):
     step: int
     dtype: Dtype
     tables: dict[str, TableShape]
-    files: dict[Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")], tuple[int, str]]
-    """The size and SHA-256 of each file."""
+    files: FileList
     shares: dict[str, Shares] = {}
     """Each field's missing and unseen values in the validation split. Older bundles have none."""
+
+    @property
+    def shard_files(self) -> dict[str, list[str]]:
+        return {
+            name: [shard_file(number, shard) for shard in range(len(table.starts))]
+            for number, (name, table) in enumerate(self.tables.items())
+        }
+
+
+class DeltaManifest(BaseModel):
+    base: str
+    """The `identity` of the bundle that the delta applies to."""
+    base_name: str
+    bundle: BundleManifest
+    """That of the patched bundle."""
+    files: FileList
+    onnx: bool
+
+
+def identity(manifest: BundleManifest) -> str:
+    """A hash of a bundle's weights and encoder."""
+    own = sorted(item for item in manifest.files.items() if not item[0].startswith("onnx/"))
+    return hashlib.sha256(repr(own).encode()).hexdigest()
 
 
 def shard_file(table: int, shard: int) -> str:
@@ -65,8 +90,16 @@ def is_bundle(uri: str) -> bool:
 
 def read_manifest(uri: str) -> BundleManifest:
     if not is_bundle(uri):
+        if storage.exists(f"{uri}/{DELTA_MANIFEST}"):
+            raise JobError(f"{uri} is a delta; `ctrdist patch` makes a bundle from it")
         raise JobError(f"{uri} is no bundle: it has no {MANIFEST}; `ctrdist export` makes one")
     return read_sealed(f"{uri}/{MANIFEST}", BundleManifest, VERSION, f"the bundle {uri}")
+
+
+def read_delta_manifest(uri: str) -> DeltaManifest:
+    if not storage.exists(file := f"{uri}/{DELTA_MANIFEST}"):
+        raise JobError(f"{uri} is no delta: it has no {DELTA_MANIFEST}; `export --since` makes one")
+    return read_sealed(file, DeltaManifest, DELTA_VERSION, f"the delta {uri}")
 
 
 def signature(path: str) -> tuple[int, str]:
@@ -74,12 +107,12 @@ def signature(path: str) -> tuple[int, str]:
         return os.path.getsize(path), hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_files(folder: str, manifest: BundleManifest, name: str, contents: bool) -> None:
+def check_files(folder: str, files: FileList, name: str, contents: bool) -> None:
     """Checks sizes, and with `contents` checksums. Skips `onnx/`, which users may move away."""
-    for file, (size, digest) in manifest.files.items():
+    for file, (size, digest) in files.items():
         if file.startswith("onnx/"):
             continue
         if not os.path.isfile(path := f"{folder}/{file}"):
-            raise Damaged(f"the bundle {name} is damaged: {file} is gone")
+            raise Damaged(f"{name} is damaged: {file} is gone")
         if os.path.getsize(path) != size or (contents and signature(path)[1] != digest):
-            raise Damaged(f"the bundle {name} is damaged: {file} is cut or altered")
+            raise Damaged(f"{name} is damaged: {file} is cut or altered")

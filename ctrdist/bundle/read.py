@@ -17,6 +17,9 @@ from ctrdist.features.encoder import Encoder
 from ctrdist.model.network import Network
 from ctrdist.model.pooling import StoredTable
 
+Files = dict[str, dict[str, Tensor]]
+"""The tensors of each file."""
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -32,12 +35,8 @@ def open_bundle(uri: str, verify: bool = True, shared: bool = False) -> Bundle:
     A remote bundle is downloaded. With `shared`, this machine's processes share one cached copy.
     """
     manifest = stored.read_manifest(uri)
-    if storage.is_local(uri):
-        return _opened(uri, manifest, uri, verify)
-    if not shared:
-        with tempfile.TemporaryDirectory() as folder:  # mapped files stay readable once deleted
-            storage.copy(uri, folder)
-            return _opened(folder, manifest, uri, verify)
+    if storage.is_local(uri) or not shared:
+        return _opened(manifest, mapped_files(uri, manifest.files, f"the bundle {uri}", verify))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ctrdist/bundles").expanduser()
     cache.mkdir(parents=True, exist_ok=True)
     copy = cache / hashlib.sha256(uri.encode()).hexdigest()[:16]
@@ -47,22 +46,28 @@ def open_bundle(uri: str, verify: bool = True, shared: bool = False) -> Bundle:
             for old in (copy, draft := copy.with_suffix(".draft")):
                 shutil.rmtree(old, ignore_errors=True)
             storage.copy(uri, str(draft))
-            stored.check_files(str(draft), manifest, uri, contents=True)
+            stored.check_files(str(draft), manifest.files, f"the bundle {uri}", contents=True)
             draft.rename(copy)
-        return _opened(str(copy), manifest, uri, verify=False)
+        files = mapped_files(str(copy), manifest.files, f"the bundle {uri}", verify=False)
+        return _opened(manifest, files)
 
 
-def _opened(folder: str, manifest: stored.BundleManifest, name: str, verify: bool) -> Bundle:
-    stored.check_files(folder, manifest, name, verify)
-    fitted = {key: t.numpy() for key, t in _mapped(f"{folder}/{stored.ENCODER}").items()}
-    encoder = Encoder(manifest.job, fitted)
+def mapped_files(uri: str, files: stored.FileList, name: str, verify: bool = True) -> Files:
+    """Checks a folder's safetensors files, and maps them. A remote folder is downloaded."""
+    if not storage.is_local(uri):
+        with tempfile.TemporaryDirectory() as folder:  # mapped files stay readable once deleted
+            storage.copy(uri, folder)
+            return mapped_files(folder, files, name, verify)
+    stored.check_files(uri, files, name, verify)
+    return {file: _mapped(f"{uri}/{file}") for file in files if not file.startswith("onnx/")}
+
+
+def _opened(manifest: stored.BundleManifest, files: Files) -> Bundle:
+    encoder = Encoder(manifest.job, {key: t.numpy() for key, t in files[stored.ENCODER].items()})
     network = Network(manifest.job, encoder.layout).eval()
-    network.load_state_dict(_mapped(f"{folder}/{stored.HEAD}"))
-    tables: dict[str, StoredTable] = {}
-    for number, (table, facts) in enumerate(manifest.tables.items()):
-        files = (stored.shard_file(number, shard) for shard in range(len(facts.starts)))
-        tables[table] = [_mapped(f"{folder}/{file}") for file in files]
-    return Bundle(manifest, encoder, network, tables)
+    network.load_state_dict(files[stored.HEAD])
+    shards = manifest.shard_files.items()
+    return Bundle(manifest, encoder, network, {t: [files[f] for f in own] for t, own in shards})
 
 
 def _mapped(path: str) -> dict[str, Tensor]:

@@ -31,16 +31,11 @@ def write_bundle(run: str, target: str, dtype: bundle.Dtype, onnx: bool, log: Lo
         raise JobError(f"no dtype {dtype!r}; {suggestion(dtype, dtypes)}")
 
     def write(checkpoint: Checkpoint) -> int:
-        if checkpoint.uri != run:
-            _check_skipped(run, checkpoint)
+        manifest = manifest_of(run, checkpoint, dtype)
         with publishing(target) as draft:
-            _seal(draft, manifest := _write_files(checkpoint, draft, dtype))
-            if onnx:
-                from ctrdist.bundle.onnx import write_onnx
-
-                write_onnx(open_bundle(draft, verify=False), f"{draft}/onnx")
-                _seal(draft, manifest)
-        return sum(size for size, _ in manifest.files.values())
+            for name, tensors in files_of(checkpoint, manifest):
+                storage.write(f"{draft}/{name}", safetensors.torch.save(tensors))
+            return finish(draft, manifest, onnx)
 
     return use_outcome(run, write, log)
 
@@ -68,32 +63,53 @@ def _check_skipped(run: str, checkpoint: Checkpoint) -> None:
         )
 
 
-def _write_files(checkpoint: Checkpoint, folder: str, dtype: bundle.Dtype) -> bundle.BundleManifest:
-    def save(name: str, tensors: dict[str, Tensor]) -> None:
-        storage.write(f"{folder}/{name}", safetensors.torch.save(tensors))
+def manifest_of(run: str, checkpoint: Checkpoint, dtype: bundle.Dtype) -> bundle.BundleManifest:
+    """Without its list of files."""
+    if checkpoint.uri != run:
+        _check_skipped(run, checkpoint)
+    origin, tables = checkpoint.origin, {}
+    for name, width in origin.widths.items():
+        rows, shard_rows = (
+            checkpoint.tensors[Part.TABLES.tensor(name)].rows,
+            SHARD_BYTES // (4 * width),
+        )
+        tables[name] = bundle.TableShape(rows=rows, width=width, shard_rows=shard_rows)
+    step = checkpoint.progress.step
+    return bundle.BundleManifest(
+        job=origin.job, step=step, dtype=dtype, tables=tables, files={}, shares=origin.shares
+    )
 
+
+def files_of(
+    checkpoint: Checkpoint, manifest: bundle.BundleManifest
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """The name and tensors of each file, one at a time."""
     broken = Diverged(f"{checkpoint.uri} holds weights that are not finite")
     head = checkpoint.part(Part.NETWORK)
     if any(tensor.isnan().any() for tensor in head.values()):  # a mask may well hold infinities
         raise broken
-    save(bundle.HEAD, head)
-    save(bundle.ENCODER, checkpoint.part(Part.ENCODER))
-    tables = {}
-    for number, (name, width) in enumerate(checkpoint.origin.widths.items()):
-        rows = checkpoint.tensors[Part.TABLES.tensor(name)].rows
-        table = bundle.TableShape(rows=rows, width=width, shard_rows=SHARD_BYTES // (4 * width))
-        for shard, start in enumerate(table.starts):
-            block = torch.empty(min(table.shard_rows, rows - start), width)
+    yield bundle.HEAD, head
+    fitted = checkpoint.part(Part.ENCODER).items()
+    yield bundle.ENCODER, {name: x for name, x in fitted if not name.startswith("history/")}
+    for name, table in manifest.tables.items():
+        for file, start in zip(manifest.shard_files[name], table.starts, strict=True):
+            block = torch.empty(min(table.shard_rows, table.rows - start), table.width)
             checkpoint.read_into(Part.TABLES.tensor(name), block, start)
             if not all(extreme.isfinite() for extreme in block.aminmax()):
                 raise broken
-            arrays = bundle.packed(block.numpy(), dtype).items()
-            save(bundle.shard_file(number, shard), {k: torch.from_numpy(a) for k, a in arrays})
-        tables[name] = table
-    job, step, shares = checkpoint.origin.job, checkpoint.progress.step, checkpoint.origin.shares
-    return bundle.BundleManifest(
-        job=job, step=step, dtype=dtype, tables=tables, files={}, shares=shares
-    )
+            arrays = bundle.packed(block.numpy(), manifest.dtype).items()
+            yield file, {key: torch.from_numpy(array) for key, array in arrays}
+
+
+def finish(draft: str, manifest: bundle.BundleManifest, onnx: bool) -> int:
+    """Adds the manifest and any ONNX model to a bundle's other files. Returns its bytes."""
+    _seal(draft, manifest)
+    if onnx:
+        from ctrdist.bundle.onnx import write_onnx
+
+        write_onnx(open_bundle(draft, verify=False), f"{draft}/onnx")
+        _seal(draft, manifest)
+    return sum(size for size, _ in manifest.files.values())
 
 
 def _seal(folder: str, manifest: bundle.BundleManifest) -> None:

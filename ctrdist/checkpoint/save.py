@@ -123,7 +123,7 @@ def _write_shard(file: BinaryIO, shard: Shard, rank: int) -> StoredTensor:
         pieces.append(TensorPiece(rank, file.tell(), *place, hashlib.sha256(content).hexdigest()))
         file.write(content)
     dtype: Any = str(shard.tensor.dtype).removeprefix("torch.")
-    return StoredTensor(dtype=dtype, shape=shard.shape, pieces=pieces)
+    return StoredTensor(dtype=dtype, shape=shard.shape, pieces=pieces, scale=shard.scale)
 
 
 def _prune(run_dir: str, keep: int) -> None:

@@ -25,7 +25,7 @@ from ctrdist.threads import ahead
 from ctrdist.train.progress import Progress
 from ctrdist.train.shard import Part, Shard, TensorName
 
-VERSION = 1
+VERSION = 2
 PIECE_BYTES = 2**25
 _PIECES_AT_ONCE = 8
 
@@ -46,6 +46,8 @@ class StoredTensor(BaseModel):
     dtype: Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool"]
     shape: tuple[int, ...]
     pieces: list[TensorPiece]
+    scale: float = 1
+    """The tensor is the stored values times this."""
 
     @property
     def rows(self) -> int:
@@ -86,6 +88,7 @@ class _Overlap(NamedTuple):
     row: int
     column: int
     target: Tensor
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,11 @@ class Checkpoint:
         tensors = ahead(self.tensor, names, _PIECES_AT_ONCE)
         return {name.path: tensor for name, tensor in zip(names, tensors, strict=True)}
 
+    def scale_of(self, part: Part) -> float:
+        """The scale of the sharded tables' weights, or of their optimizer's state."""
+        own = (t for name, t in self.tensors.items() if TensorName(name).part is part)
+        return min((stored.scale for stored in own), default=1)
+
     def rows_trained_and_skipped(self) -> tuple[int, int]:
         _, _, trained, skipped = self.tensor(Part.TOTALS.tensor()).tolist()
         return int(trained), int(skipped)
@@ -126,20 +134,24 @@ class Checkpoint:
 
     def _overlaps(self, shard: Shard) -> Iterator[_Overlap]:
         target, row, column, filled = shard.tensor.detach(), shard.row, shard.column, 0
+        factor = self.tensors[shard.name].scale / shard.scale
         for piece in self.tensors[shard.name].pieces:
             top, bottom = max(row, piece.row), min(row + len(target), piece.row + piece.rows)
             left = max(column, piece.column)
             right = min(column + target.shape[1], piece.column + piece.columns)
             if top < bottom and left < right:
                 place = target[top - row : bottom - row, left - column : right - column]
-                yield _Overlap(shard.name, piece, top - piece.row, left - piece.column, place)
+                yield _Overlap(
+                    shard.name, piece, top - piece.row, left - piece.column, place, factor
+                )
                 filled += place.numel()
         if filled != target.numel():
             raise Damaged(f"the checkpoint {self.uri} is damaged: it lacks a part of {shard.name}")
 
     def _copy(self, overlap: _Overlap) -> None:
         content, (rows, columns) = self._read(overlap.name, overlap.piece), overlap.target.shape
-        overlap.target.copy_(content[overlap.row :, overlap.column :][:rows, :columns])
+        block = content[overlap.row :, overlap.column :][:rows, :columns]
+        overlap.target.copy_(block if overlap.factor == 1 else block.mul_(overlap.factor))
 
     def _read(self, name: str, piece: TensorPiece) -> Tensor:
         uri, dtype = rank_file(self.uri, piece.rank), getattr(torch, self.tensors[name].dtype)

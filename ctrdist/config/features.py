@@ -1,5 +1,6 @@
 """The `features` section: how columns become fields."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
@@ -17,7 +18,7 @@ SEQUENCE_LENGTH = 50
 
 HashSize = Annotated[int, pydantic.Field(ge=2, le=2**31 - 1)]
 
-_IDS = {"min_count", "hash_size", "table", "dim", "train_only"}
+_IDS = {"min_count", "expire_after", "hash_size", "table", "dim", "train_only"}
 _BAG = {"separator", "value_separator", "values", "pooling", "max_length", "id_range"}
 _BAG |= {"sort_ids", "printed_lists"}
 _KEYS = {
@@ -30,6 +31,7 @@ _KEYS = {
 }
 _EXCLUSIVE = (
     ("hash_size", "min_count"),
+    ("hash_size", "expire_after"),
     ("buckets", "scale"),
     ("value_separator", "values"),
     ("beside", "max_length"),
@@ -45,6 +47,8 @@ class Feature(Section):
     """Columns, one field each; by default the feature's name. For a cross: the fields to cross."""
     min_count: PositiveInt = 1
     """Values seen fewer than N times in the training split get the out-of-vocabulary id."""
+    expire_after: PositiveInt | None = None
+    """`ctrdist update` forgets a value that has been absent from N updates in a row."""
     hash_size: HashSize | tuple[HashSize, ...] | None = None
     """Hash values into N rows instead of building a vocabulary. One size, or one per column."""
     table: str | None = None
@@ -81,10 +85,12 @@ class Feature(Section):
     """This feature's embedding dimension, in place of `model.dim`."""
     train_only: bool = False
     """Learn only a bias from it, as for the position on the page. Scoring doesn't need it."""
+    added: bool = False
+    """It joined a trained model, so it is added to the other fields. `ctrdist update` sets this."""
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
-        given = set(self.model_dump(exclude_defaults=True)) - {"kind", "columns"}
+        given = set(self.model_dump(exclude_defaults=True)) - {"kind", "columns", "added"}
         if stray := sorted(given - _KEYS[self.kind]):
             raise ValueError(f"`{stray[0]}` does not apply to a {self.kind} feature")
         for pair in _EXCLUSIVE:
@@ -174,13 +180,17 @@ def check_fields(fields: tuple[Field, ...]) -> None:
             _check_cross(field, by_name)
         if field.feature.beside:
             _check_beside(field, fields)
-    if all(owner.feature.train_only for owner in owners.values()):
+    for earlier, field in itertools.pairwise(fields):
+        if earlier.feature.added and not field.feature.added:
+            raise ValueError(f"{earlier.name!r} is `added`, so it must come after {field.name!r}")
+    if all(owner.feature.train_only or owner.feature.added for owner in owners.values()):
         raise ValueError("at least one field must be categorical, multi or bucketed")
 
 
 def _check_sharing(owner: Field, field: Field) -> None:
     def settings(f: Field) -> tuple[object, ...]:
-        return f.hash_size, f.feature.min_count, f.feature.dim, f.feature.train_only
+        own = f.feature
+        return f.hash_size, own.min_count, own.expire_after, own.dim, own.train_only
 
     kinds = {owner.feature.kind, field.feature.kind}
     if owner is not field and (
@@ -188,7 +198,8 @@ def _check_sharing(owner: Field, field: Field) -> None:
     ):
         raise ValueError(
             f"{owner.name!r} and {field.name!r} share the table {field.table!r}, so both must be "
-            "categorical or multi, with the same `min_count`, `hash_size`, `dim` and `train_only`"
+            "categorical or multi, with the same `min_count`, `expire_after`, `hash_size`, `dim` "
+            "and `train_only`"
         )
 
 
@@ -207,6 +218,13 @@ def _check_cross(cross: Field, fields: Mapping[str, Field]) -> None:
 
 def _check_beside(sequence: Field, fields: tuple[Field, ...]) -> None:
     leading = [f.name for f in fields if f.target and not f.feature.beside]
+    if any(
+        f.name == sequence.feature.beside and f.feature.added < sequence.feature.added
+        for f in fields
+    ):
+        raise ValueError(
+            f"{sequence.name!r} can't be added beside a trained sequence; drop `beside`"
+        )
     if (name := str(sequence.feature.beside)) not in leading:
         raise ValueError(
             f"{sequence.name!r} is beside {name!r}, which must be a sequence with no `beside` of "

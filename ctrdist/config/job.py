@@ -154,9 +154,14 @@ class Job(Section):
             raise ValueError(f"validation.metric: a {kind} task has no {self.metric}")
         if self.task == "regression" and (self.data.positive or self.data.keep_negatives < 1):
             raise ValueError("data.positive and data.keep_negatives don't apply to regression")
-        if self.model.init_from and self.train.warm_start:
-            raise ValueError("give model.init_from or train.warm_start, not both")
-        if self.model.name == "fnn" and not (self.model.init_from or self.train.warm_start):
+        starts = {
+            "model.init_from": self.model.init_from,
+            "train.warm_start": self.train.warm_start,
+            "train.update_from": self.train.update_from,
+        }
+        if len(given := [key for key, run in starts.items() if run]) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+        if self.model.name == "fnn" and not given:
             raise ValueError("model.init_from: fnn starts from a trained fm; name its run_dir")
         return self
 

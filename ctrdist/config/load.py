@@ -25,13 +25,17 @@ _NAMED = ("features", "tasks")
 
 
 def load_job(source: JobSource, overrides: Iterable[str] = ()) -> Job:
-    tree, origin = read_tree(source), str(source) if _is_file(source) else "the job"
+    origin = str(source) if _is_file(source) else "the job"
+    return check_job(overridden(read_tree(source), overrides), origin)
+
+
+def overridden(tree: Tree, overrides: Iterable[str]) -> Tree:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise JobError(f"{override!r} is no override; write key=value, as in train.epochs=2")
         tree = with_key(tree, key, parse_yaml(text, override))
-    return check_job(tree, origin)
+    return tree
 
 
 def read_tree(source: JobSource) -> Tree:

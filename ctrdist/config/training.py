@@ -36,7 +36,7 @@ class Train(Section):
     """Use `torch.compile` (needs g++). `auto`: from 5M trained rows, except on CPU with dropout."""
     optimizer: Literal["adam", "sgd", "rmsprop", "adagrad"] = "adam"
     """The optimizer of the head and of replicated tables."""
-    lr: PositiveFloat = 1e-3
+    lr: NonNegativeFloat = 1e-3
     """The head's learning rate."""
     weight_decay: NonNegativeFloat = 0
     """The λ of the L2 penalty λ/2·‖w‖² on the head's weight matrices."""
@@ -50,18 +50,24 @@ class Train(Section):
     """How the learning rates decay after the warm-up, towards 0 at the last step."""
     warm_start: Place | None = None
     """An earlier run, whose encoder and weights this one starts from."""
+    update_from: Place | None = None
+    """The run that this one goes on from, with growing vocabularies. `ctrdist update` sets it."""
 
 
 class Tables(Section):
     optimizer: Literal["rowwise_adagrad", "adagrad", "sgd", "adam"] = "rowwise_adagrad"
     """The optimizer of sharded tables, fused into their backward pass. `adam` needs CUDA."""
-    lr: PositiveFloat = 0.01
+    lr: NonNegativeFloat = 0.01
     """The learning rate of sharded tables."""
+    initial_sum: NonNegativeFloat | None = None
+    """Adagrad's sums start at this / batch size², so rare ids take small steps. Try 1."""
+    forget: float = Field(default=0, ge=0, lt=1)
+    """Adagrad's sums shrink by this fraction each step, so that old ids can go on learning."""
     l2: NonNegativeFloat = 0
-    """The λ of the L2 penalty λ/2·‖row‖² on all rows. Sharded tables pay a full pass per step."""
+    """The λ of the L2 penalty λ/2·‖row‖² on all rows, whether or not a batch uses them."""
     replicate_up_to: NonNegativeInt = 0
     """Tables with at most N rows are replicated on every worker, and use `train.optimizer`."""
-    replicated_lr: PositiveFloat | None = None
+    replicated_lr: NonNegativeFloat | None = None
     """The learning rate of replicated tables. By default `train.lr`."""
     dtype: Literal["fp32", "fp16"] = "fp32"
     """The data type of sharded tables' weights."""
@@ -74,6 +80,8 @@ class Tables(Section):
     def _same_maths_under_any_plan(self) -> Self:
         if self.l2 and self.dtype == "fp16":
             raise ValueError("the steps of `l2` are too small for fp16 tables")
+        if self.forget and not self.is_adagrad:
+            raise ValueError("`forget` applies only to adagrad and rowwise_adagrad")
         if self.optimizer == "adam" and self.dtype == "fp16":
             raise ValueError("adam's state stays fp32, so fp16 would save little; use fp32")
         if any("column" in kind for kind in self.kinds) and self.optimizer == "rowwise_adagrad":
@@ -82,6 +90,10 @@ class Tables(Section):
                 "differently; shard by table or row, or use adagrad"
             )
         return self
+
+    @property
+    def is_adagrad(self) -> bool:
+        return self.optimizer.endswith("adagrad")
 
     @property
     def kinds(self) -> set[str]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +20,30 @@ _PENDING_KEYS = 2**19
 
 
 class Counts(NamedTuple):
-    """A file of (table, key, count), sorted by key, with keys from `low` to `high`."""
+    """A file of (table, key, count, seen), sorted by key, with keys from `low` to `high`.
+
+    `seen` is the number of the last update whose rows had the key.
+    """
 
     uri: str
     entries: int
     low: int = -(2**63)
     high: int = 2**63 - 1
+
+
+class Admission(NamedTuple):
+    """Which keys a table's vocabulary holds."""
+
+    min_count: int
+    seen_since: int = 0
+
+
+class Counted(NamedTuple):
+    keys: dict[str, np.ndarray]
+    """For each table, the sorted keys of its vocabulary."""
+    seen: dict[str, np.ndarray]
+    rare: list[Counts]
+    """The counts of the keys that have not reached `min_count` yet."""
 
 
 class _Merge(NamedTuple):
@@ -50,37 +68,45 @@ class KeyCounts:
         """The columns `key` and `count`."""
         new = pc.value_counts(pa.chunked_array(self._pending, pa.int64()))
         table, self._pending = pa.table({"key": new.field(0), "count": new.field(1)}), []
-        self._counted = _summed([self._counted, table], ["key"]) if self._counted else table
+        self._counted = _summed([self._counted, table]) if self._counted else table
         return self._counted
 
 
-def write_counts(uri: str, counts: Iterable[KeyCounts]) -> int:
+def write_counts(uri: str, counts: Iterable[KeyCounts], update: int = 0) -> int:
     """Writes the counts of each table, and returns the number of entries."""
-    tables = [
-        table.append_column("table", [np.full(len(table), number, np.int32)])
-        for number, table in enumerate(keys.counted() for keys in counts)
-    ]
+    counted = (keys.counted() for keys in counts)
+    return write_entries(uri, [(own["key"], own["count"], update) for own in counted])
+
+
+def write_entries(uri: str, by_table: Iterable[tuple[Any, Any, Any]]) -> int:
+    """Each table has its keys, and then their counts and `seen`, as one number or one each."""
+    tables = []
+    for number, (keys, counts, seen) in enumerate(by_table):
+        columns = {"table": np.int32(number), "count": counts, "seen": np.asarray(seen, np.int32)}
+        filled = {name: np.broadcast_to(x, len(keys)) for name, x in columns.items()}
+        tables.append(pa.table({"key": keys, **filled}))
     return _write(uri, pa.concat_tables(tables))
 
 
 def vocabularies(
-    files: Sequence[Counts], min_counts: Mapping[str, int], folder: str, engine: Engine
-) -> dict[str, np.ndarray]:
-    """For each table, the sorted keys that were seen often enough."""
-    work = functools.partial(_merge, np.array(list(min_counts.values())))
-    ranges, finished, level = [sorted(files)], list[Counts](), 0
+    files: Sequence[Counts], tables: Mapping[str, Admission], uri: str, engine: Engine
+) -> Counted:
+    """Merges in `uri/work`, and leaves the counts of the rare keys in `uri/counts`."""
+    work = functools.partial(_merge, np.array(list(tables.values())), f"{uri}/counts")
+    ranges, finished, rare, level = [sorted(files)], list[Counts](), list[Counts](), 0
     while ranges:
         level += 1
-        merges = [
-            m for i, files in enumerate(ranges) for m in _plan(files, f"{folder}/{level}-{i}")
-        ]
+        name = f"{uri}/work/merging/{level}"
+        merges = [m for i, files in enumerate(ranges) for m in _plan(files, f"{name}-{i}")]
         unfinished: dict[int, list[Counts]] = {}
-        for counts, last in engine(merges, lambda merge: [merge], work):
-            (finished if last else unfinished.setdefault(counts.low, [])).append(counts)
+        for counts, left_out in engine(merges, lambda merge: [merge], work):
+            (finished if left_out else unfinished.setdefault(counts.low, [])).append(counts)
+            rare += [left_out] if left_out and left_out.entries else []
         ranges = [sorted(files) for _, files in sorted(unfinished.items())]
     kept = _read(sorted(finished, key=lambda counts: counts.low), -(2**63), 2**63 - 1)
-    tables, keys = kept["table"].to_numpy(), kept["key"].to_numpy()
-    return {name: keys[tables == number] for number, name in enumerate(min_counts)}
+    numbers, *columns = (kept[name].to_numpy() for name in ("table", "key", "seen"))
+    keys, seen = ({t: x[numbers == number] for number, t in enumerate(tables)} for x in columns)
+    return Counted(keys, seen, sorted(rare))
 
 
 def _plan(files: Sequence[Counts], name: str) -> list[_Merge]:
@@ -100,16 +126,25 @@ def _plan(files: Sequence[Counts], name: str) -> list[_Merge]:
     ]
 
 
-def _merge(min_counts: np.ndarray, merge: _Merge) -> tuple[Counts, bool]:
+def _merge(admissions: np.ndarray, rare_dir: str, merge: _Merge) -> tuple[Counts, Counts | None]:
+    """The merged file. The last merge of a range also gives the file of its rare keys."""
     output = merge.output
-    table = _summed([_read(merge.inputs, output.low, output.high)], ["table", "key"])
-    if merge.last:
-        table = table.filter(table["count"].to_numpy() >= min_counts[table["table"].to_numpy()])
-    return output._replace(entries=_write(output.uri, table)), merge.last
+    groups = _read(merge.inputs, output.low, output.high).group_by(["table", "key"], False)
+    table = groups.aggregate([("count", "sum"), ("seen", "max")])
+    table = table.rename_columns({"count_sum": "count", "seen_max": "seen"})
+    if not merge.last:
+        return output._replace(entries=_write(output.uri, table)), None
+    min_count, seen_since = admissions[table["table"].to_numpy()].T
+    often, recent = table["count"].to_numpy() >= min_count, table["seen"].to_numpy() >= seen_since
+    rare, uri = table.filter(~often & recent), f"{rare_dir}/{output.uri.rpartition('/')[2]}"
+    return (
+        output._replace(entries=_write(output.uri, table.filter(often & recent))),
+        Counts(uri, len(rare) and _write(uri, rare)),
+    )
 
 
-def _summed(tables: list[pa.Table], by: list[str]) -> pa.Table:
-    groups = pa.concat_tables(tables).group_by(by, use_threads=False)
+def _summed(tables: list[pa.Table]) -> pa.Table:
+    groups = pa.concat_tables(tables).group_by("key", use_threads=False)
     return groups.aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})
 
 
@@ -124,6 +159,8 @@ def _read(files: Sequence[Counts], low: int, high: int) -> pa.Table:
             wanted = [i for i, r in enumerate(ranges) if r and r.max >= low and r.min <= high]
             source.fetch(parquet, wanted)
             table = parquet.read_row_groups(wanted, use_threads=False)
+        if "seen" not in table.column_names:  # from a pass that an earlier release began
+            table = table.append_column("seen", [np.zeros(len(table), np.int32)])
         keys = table["key"].to_numpy()
         return table.filter((keys >= low) & (keys <= high))
 
@@ -131,7 +168,7 @@ def _read(files: Sequence[Counts], low: int, high: int) -> pa.Table:
 
 
 def _write(uri: str, table: pa.Table) -> int:
-    table = table.select(["table", "key", "count"]).sort_by("key")
+    table = table.select(["table", "key", "count", "seen"]).sort_by("key")
     with storage.writing(uri) as file:
         pq.write_table(table, file, row_group_size=2**15, use_dictionary=False)
     return len(table)

@@ -9,17 +9,21 @@ import pyarrow as pa
 
 from ctrdist import storage
 from ctrdist.dataset import shards
-from ctrdist.dataset.examples import wanted_columns
+from ctrdist.dataset.examples import Examples, wanted_columns
 from ctrdist.dataset.labels import label_sums
 from ctrdist.dataset.passes import Receipt, examples_in, source_of
+from ctrdist.dataset.shards import BEFORE
 from ctrdist.dataset.summary import Tally
 from ctrdist.features.encoder import Encoder
 from ctrdist.formats.files import Piece
 from ctrdist.formats.parse import absent_columns
 
 
-def encode_piece(encoder: Encoder, uri: str, piece: Piece) -> Receipt:
-    """Writes the piece's shards and bad rows under `uri`. Returns its receipt (see `passes`)."""
+def encode_piece(encoder: Encoder, earlier: Encoder | None, uri: str, piece: Piece) -> Receipt:
+    """Writes the piece's shards and bad rows under `uri`. Returns its receipt (see `passes`).
+
+    In an update, `earlier` also encodes all rows of `data.train`, as the split `BEFORE`.
+    """
     tally, bad, negatives, good = Tally(), [], set(), 0
     tables: dict[str, list[pa.Table]] = defaultdict(list)
     sums: dict[str, Counter[str]] = defaultdict(Counter)
@@ -30,18 +34,16 @@ def encode_piece(encoder: Encoder, uri: str, piece: Piece) -> Receipt:
         for column in absent_columns(chunk, wanted_columns(encoder, source))
     }
     for examples, masks in (e for c in piece.chunks for e in examples_in(c, source, encoder)):
-        ids = encoder.ids(examples.values)
-        table = encoder.table(examples.values, ids, len(examples.raw.lines))
-        for name, labels in examples.label_columns(encoder).items():
-            table = table.append_column(name, [labels])
-        if examples.weights is not None:
-            table = table.append_column("weight", [examples.weights])
+        encoded = dict.fromkeys(masks, _encoded(encoder, examples))
+        if earlier and source == "train":
+            masks[BEFORE], encoded[BEFORE] = examples.raw.good, _encoded(earlier, examples)
         # A logarithm's last bit may depend on the CPU, so the checksum uses the unscaled number.
         as_read = {
             column: np.asarray(examples.values[field], np.float32)
             for column, field in encoder.logarithms.items()
         }
         for split, chosen in masks.items():
+            ids, table = encoded[split]
             tables[split].append(own := table if chosen.all() else table.filter(chosen))
             sums[split].update(
                 {c: _bit_sum(own[c].chunks) for c in own.column_names if c not in as_read}
@@ -64,6 +66,16 @@ def encode_piece(encoder: Encoder, uri: str, piece: Piece) -> Receipt:
     ]
     counts = {"bad": len(bad), "rows": good + len(bad), "negatives": sorted(negatives)}
     return {"shards": written, "tally": tally.stored(), "absent": absent, **counts}
+
+
+def _encoded(encoder: Encoder, examples: Examples) -> tuple[dict[str, np.ndarray], pa.Table]:
+    ids = encoder.ids(examples.values)
+    table = encoder.table(examples.values, ids, len(examples.raw.lines))
+    for name, labels in examples.label_columns(encoder).items():
+        table = table.append_column(name, [labels])
+    if examples.weights is not None:
+        table = table.append_column("weight", [examples.weights])
+    return ids, table
 
 
 def bad_rows_file(uri: str, piece: str) -> str:

@@ -2,44 +2,55 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ctrdist import storage
-from ctrdist.config.features import Field
+from ctrdist.config.features import Feature, Field
 from ctrdist.config.job import Job
-from ctrdist.dataset import counting
+from ctrdist.dataset import counting, growth
 from ctrdist.dataset.engine import Engine
+from ctrdist.dataset.growth import Earlier
 from ctrdist.dataset.passes import Receipt, examples_in, run_pass
 from ctrdist.errors import JobError
 from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vectors import Vectors
+from ctrdist.features.vocabulary import VOCABULARY_PARTS
 from ctrdist.formats.files import PIECE_BYTES, Piece
+
+_CHANGING = (*VOCABULARY_PARTS, "history/")
 
 
 def fit_encoder(
-    job: Job, uri: str, files: Sequence[storage.File], engine: Engine
+    job: Job, uri: str, files: Sequence[storage.File], engine: Engine, earlier: Earlier | None
 ) -> dict[str, np.ndarray] | None:
-    """Returns an `Encoder`'s fitted state, or None if fitting is needed but there are no rows."""
-    fields = Encoder(job, {}).fields
-    min_counts = {str(f.table): f.feature.min_count for f in fields if f.counted and not f.target}
+    """Returns an `Encoder`'s fitted state, or None if fitting is needed but there are no rows.
+
+    An update changes the vocabularies, and fits the rest only for the features that it adds.
+    """
+    encoder = Encoder(job, earlier.encoder.fitted if earlier else {})
+    update = earlier.next_update if earlier else 0
+    fitted = {k: x for k, x in encoder.fitted.items() if not k.startswith(_CHANGING)}
+    known = {name.partition("/")[2] for name in fitted}
+    fields = [field for field in encoder.fields if field.name not in known]
+    counted = {str(f.table): f.feature for f in encoder.fields if f.counted and not f.target}
     sampled = [
         f for f in fields if isinstance(f.feature.buckets, int) or f.feature.scale == "standard"
     ]
     unsized = [f for f in fields if f.feature.kind == "vector" and not f.feature.length]
-    if not (min_counts or sampled or unsized):
-        return {}
+    fitted |= {"history/update": np.array([update])} if earlier else {}
+    if not (counted or sampled or unsized):
+        return fitted
     stride = 1 + sum(file.size for file in files) // PIECE_BYTES
-    work = functools.partial(_count, job, uri, list(min_counts), [f.name for f in sampled], stride)
+    names = [field.name for field in sampled]
+    work = functools.partial(_count, encoder, uri, list(counted), names, stride, update)
     if not (receipts := list(run_pass("counting", job, uri, {"train": files}, work, engine))):
         return None
-    fitted = {}
-    if min_counts:
+    if counted:
         counts = [counting.Counts(f"{uri}/{r['counts']}", r["entries"]) for r in receipts]
-        found = counting.vocabularies(counts, min_counts, f"{uri}/work/merging", engine)
-        fitted = {f"vocabulary/{table}": keys for table, keys in found.items()}
+        fitted |= _vocabularies(counted, counts, uri, engine, earlier)
     for field in sampled:
         # Adding 0 turns −0 into 0. Which of the two a sort puts first depends on the CPU.
         sample = np.sort([x for r in receipts for x in r["samples"][field.name]] or [0.0]) + 0.0
@@ -54,6 +65,24 @@ def fit_encoder(
     return fitted
 
 
+def _vocabularies(
+    features: Mapping[str, Feature],
+    counts: list[counting.Counts],
+    uri: str,
+    engine: Engine,
+    earlier: Earlier | None,
+) -> dict[str, np.ndarray]:
+    if earlier:
+        fitted, rare = growth.grown(earlier, features, counts, uri, engine)
+    else:
+        admissions = {table: counting.Admission(own.min_count) for table, own in features.items()}
+        keys, _, rare = counting.vocabularies(counts, admissions, uri, engine)
+        fitted = {f"vocabulary/{table}": own for table, own in keys.items()}
+    if any(own.min_count > 1 for own in features.values()):
+        growth.save_rare(uri, rare)
+    return fitted
+
+
 def _usual_length(vector: Field, receipts: Sequence[Receipt]) -> int:
     rows = sum((Counter(dict(r["lengths"].get(vector.name, ()))) for r in receipts), Counter[int]())
     if not (lengths := rows.keys() - {0}):
@@ -62,9 +91,14 @@ def _usual_length(vector: Field, receipts: Sequence[Receipt]) -> int:
 
 
 def _count(
-    job: Job, uri: str, tables: list[str], sampled: list[str], stride: int, piece: Piece
+    encoder: Encoder,
+    uri: str,
+    tables: list[str],
+    sampled: list[str],
+    stride: int,
+    update: int,
+    piece: Piece,
 ) -> Receipt:
-    encoder = Encoder(job, {})
     keys = {table: counting.KeyCounts() for table in tables}
     samples: dict[str, list[float]] = {name: [] for name in sampled}
     lengths: dict[str, Counter[int]] = defaultdict(Counter)
@@ -74,7 +108,8 @@ def _count(
             for field in encoder.fields:
                 held = examples.values.get(field.name)
                 if isinstance(held, Keys) and field.counted:
-                    keys[str(field.table)].add(held.keys[held.of(masks["train"])])
+                    own = encoder.vocabulary_keys(field, held)
+                    keys[str(field.table)].add(own[held.of(masks["train"])])
                 elif isinstance(held, np.ndarray) and field.name in numbers:
                     numbers[field.name].append(held[masks["train"] & ~np.isnan(held)])
                 elif isinstance(held, Vectors):
@@ -82,6 +117,6 @@ def _count(
         for name, parts in numbers.items():
             samples[name] += np.concatenate(parts)[::stride].tolist()
     name = f"work/counts/{piece.name}.parquet"
-    entries = keys and counting.write_counts(f"{uri}/{name}", keys.values())
+    entries = keys and counting.write_counts(f"{uri}/{name}", keys.values(), update)
     listed = {vector: list(rows.items()) for vector, rows in lengths.items()}
     return {"counts": name, "entries": entries, "samples": samples, "lengths": listed}

@@ -16,14 +16,18 @@ from ctrdist.dataset.encoding import bad_rows_file, encode_piece
 from ctrdist.dataset.engine import Engine, in_process
 from ctrdist.dataset.examples import wanted_columns
 from ctrdist.dataset.fitting import fit_encoder
+from ctrdist.dataset.growth import Earlier
 from ctrdist.dataset.labels import label_means
 from ctrdist.dataset.passes import Files, Receipt, run_pass, source_of
 from ctrdist.dataset.summary import Tally
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.vocabulary import VOCABULARY_PARTS
 from ctrdist.formats.files import check_columns, find_files
 
 Manifest = dict[str, Any]
+_NAMING = 2
+"""Format 3 only adds to format 2, so their folders have the same names."""
 
 
 def prepared_dir(job: Job) -> str:
@@ -32,11 +36,15 @@ def prepared_dir(job: Job) -> str:
 
 class Preparation:
     def __init__(
-        self, job: Job, encoder: Encoder | None = None, listed: Files | None = None
+        self,
+        job: Job,
+        encoder: Encoder | None = None,
+        listed: Files | None = None,
+        earlier: Earlier | None = None,
     ) -> None:
         """Lists the raw files of each split that `listed` lacks. If `encoder` is given, as in a
-        warm start, none is fitted."""
-        self.job, self.given = job, encoder
+        warm start, none is fitted. An update fits one that goes on from `earlier`."""
+        self.job, self.given, self.earlier = job, encoder, earlier
         named = {name: getattr(job.data, name) for name in job.data.splits}
         self.files = {
             name: (listed or {}).get(name) or find_files(patterns)
@@ -44,8 +52,8 @@ class Preparation:
             if patterns
         }
         self._base_files = {name: files for name, files in self.files.items() if name != "test"}
-        self.uri = self._folder(shards.VERSION, self.files)
-        self._base = self._folder(shards.VERSION, self._base_files)
+        self.uri = self._folder(_NAMING, self.files)
+        self._base = self._folder(_NAMING, self._base_files)
 
     def existing(self) -> shards.Prepared | None:
         """The data that an earlier call prepared, in any format version, or None."""
@@ -84,6 +92,8 @@ class Preparation:
             exclude_defaults=True,
         )
         settings = [version, keys, files, self.given and self.given.fingerprint]
+        if self.earlier:
+            settings += [self.earlier.encoder.fingerprint, self.earlier.rare]
         return f"{prepared_dir(self.job)}/{_digest(settings)[:16]}"
 
     def _check_columns(self, files: Files) -> None:
@@ -94,16 +104,23 @@ class Preparation:
         if storage.exists(f"{self._base}/encoder.safetensors"):
             return
         if self.given:
-            shards.save_fitted(self._base, self.given.fitted)
-        elif (fitted := fit_encoder(self.job, self._base, self.files["train"], engine)) is not None:
-            shards.save_fitted(self._base, fitted)
-        else:
+            return shards.save_fitted(self._base, self.given.fitted)
+        fitted = fit_encoder(self.job, self._base, self.files["train"], engine, self.earlier)
+        if fitted is None:
             raise self._no_rows("train")
+        shards.save_fitted(self._base, fitted)
+
+    def _as_before(self, encoder: Encoder) -> Encoder | None:
+        """The earlier run's encoder, extended to any added features."""
+        if not self.earlier:
+            return None
+        rest = {k: x for k, x in encoder.fitted.items() if not k.startswith(VOCABULARY_PARTS)}
+        return Encoder(self.job, rest | self.earlier.encoder.fitted)
 
     def _encode(self, uri: str, files: Files, base: Manifest, engine: Engine) -> None:
         """Writes these files' shards, and a manifest that adds them to those of `base`."""
         encoder, tally, receipts = Encoder(self.job, shards.load_fitted(self._base)), Tally(), []
-        work = functools.partial(encode_piece, encoder, uri)
+        work = functools.partial(encode_piece, encoder, self._as_before(encoder), uri)
         for receipt in run_pass("encoding", self.job, uri, files, work, engine):
             tally.add(receipt.pop("tally"))
             receipts.append(receipt)
@@ -114,7 +131,7 @@ class Preparation:
         if bad:
             self._list_bad_rows(uri, receipts, base)
         splits = {name: split | {"in_base": True} for name, split in base.get("splits", {}).items()}
-        for name in self.job.data.splits:
+        for name in self.job.data.splits + [shards.BEFORE] * bool(self.earlier):
             if name not in splits and (name in files or name not in self.files):
                 written = [s for r in receipts for s in r["shards"] if s["split"] == name]
                 if not any(shard["weight"] for shard in written):

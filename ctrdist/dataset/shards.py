@@ -19,7 +19,9 @@ from ctrdist.features.layout import Layout
 from ctrdist.features.shares import Shares
 from ctrdist.threads import REQUESTS, ahead
 
-VERSION = 2
+VERSION = 3
+BEFORE = "before"
+"""The split that holds an update's new rows as the earlier run's encoder gives them."""
 UNIT_ROWS = 2**14
 """The most rows in a *unit*: one Parquet row group, the least that a reader decodes."""
 
@@ -54,7 +56,8 @@ class Prepared:
     absent: dict[str, str]
     """For each column that some raw files lack, one of those files."""
     shares: dict[str, Shares]
-    """Each field's missing and unseen values in the validation split, or else in training."""
+    """Each field's missing and unseen values in the validation split, or else in the new rows."""
+    training_shares: dict[str, Shares]
 
     def encoder(self, job: Job) -> Encoder:
         return Encoder(job, load_fitted(self.base))
@@ -88,11 +91,12 @@ def open_prepared(uri: str) -> Prepared | None:
     facts = {key: manifest[key] for key in ("fingerprint", "task", "fields", "bad_rows")}
     facts |= {key: manifest.get(key) for key in ("training_fingerprint", "rows_read")}
     facts |= {key: manifest.get(key, {}) for key in ("absent", "tasks")}
-    return Prepared(uri=uri, splits=splits, base=base, shares=_shares(manifest), **facts)
+    watched = next(split for split in ("valid", BEFORE, "train") if split in splits)
+    facts |= {"shares": _shares(manifest, watched), "training_shares": _shares(manifest, "train")}
+    return Prepared(uri=uri, splits=splits, base=base, **facts)
 
 
-def _shares(manifest: Mapping[str, Any]) -> dict[str, Shares]:
-    split = "valid" if "valid" in manifest["splits"] else "train"
+def _shares(manifest: Mapping[str, Any], split: str) -> dict[str, Shares]:
     rows, counts = manifest["splits"][split]["rows"], manifest.get("tally", {}).get("counts")
     fields = {name: facts for name, facts in manifest["fields"].items() if "missing" in facts}
     if not counts:  # format 1 has only the summary

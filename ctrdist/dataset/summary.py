@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctrdist.dataset.examples import Examples
-from ctrdist.dataset.shards import Prepared
+from ctrdist.dataset.shards import BEFORE, Prepared
 from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import distinct, sketch
@@ -54,7 +54,7 @@ class Tally:
 
     def fields(self, encoder: Encoder, rows: Mapping[str, int]) -> dict[str, dict[str, Any]]:
         """Statistics per field. The out-of-vocabulary rate uses held-out rows, if there are any."""
-        held_out = [split for split in rows if split != "train"] or ["train"]
+        held_out = [split for split in rows if split not in ("train", BEFORE)] or ["train"]
         described = {}
         for item in encoder.fields:
             size = encoder.layout.tables.get(item.table or "")
@@ -66,7 +66,10 @@ class Tally:
                     sum(self.counts[f"{split}/{what}/{item.name}"] for split in held_out)
                     for what in ("unseen", "ids")
                 )
-                facts |= {"values": size - 2, "unseen": unseen / max(ids, 1)}
+                facts |= {
+                    "values": len(encoder.vocabulary(item).keys),
+                    "unseen": unseen / max(ids, 1),
+                }
             elif item.name in self.sketches and size:
                 values = distinct(self.sketches[item.name])
                 facts |= {
@@ -74,7 +77,9 @@ class Tally:
                     "collisions": -math.expm1(-max(values - 1, 0) / (size - 1)),
                 }
             if item.feature.max_length or item.target:
-                facts["cut_rows"] = sum(self.counts[f"{split}/cut/{item.name}"] for split in rows)
+                facts["cut_rows"] = sum(
+                    self.counts[f"{s}/cut/{item.name}"] for s in rows.keys() - {BEFORE}
+                )
             if item.target:
                 facts["mean_length"] = self.counts[f"train/ids/{item.name}"] / rows["train"]
             described[item.name] = facts
@@ -88,6 +93,8 @@ def describe(prepared: Prepared) -> str:
     lines = [f"Prepared data: {prepared.uri}"]
     tasks = {f"{task}: ": kind for task, kind in prepared.tasks.items()} or {"": prepared.task}
     for name, split in prepared.splits.items():
+        if name == BEFORE:
+            continue
         means = zip(tasks.items(), split.label_means, strict=True)
         labels = ", ".join(task + _mean_label(kind, mean) for (task, kind), mean in means)
         lines.append(f"  {name:<5} {split.rows:>14,} rows, {labels}")

@@ -11,13 +11,11 @@ from ctrdist.config.features import Field
 from ctrdist.config.job import Job
 from ctrdist.features import bags, buckets, cells, sequences
 from ctrdist.features.cells import FLOAT32_MAX, Keys
-from ctrdist.features.hashing import crossed_keys, hashed_ids, vocabulary_places
+from ctrdist.features.hashing import crossed_keys, hashed_ids
 from ctrdist.features.layout import Layout, layout_of, ordered_fields, side_by_side
 from ctrdist.features.vectors import Vectors, vectors
+from ctrdist.features.vocabulary import MISSING, UNSEEN, Vocabulary
 from ctrdist.formats.parse import Raw
-
-MISSING, UNSEEN = 0, 1
-"""Reserved ids. `UNSEEN` means out of vocabulary, so hashed and bucketed fields don't need it."""
 
 Values = dict[str, Keys | Vectors | np.ndarray]
 """The parsed column of each field: keys (64-bit hashes of the values), vectors or numbers."""
@@ -25,8 +23,8 @@ Values = dict[str, Keys | Vectors | np.ndarray]
 
 class Encoder:
     def __init__(self, job: Job, fitted: Mapping[str, np.ndarray]) -> None:
-        """`fitted` has `vocabulary/TABLE` (sorted keys), and `bounds/`, `moments/` or `length/`
-        with a field's name."""
+        """`fitted` has each `Vocabulary`, and `bounds/`, `moments/` or `length/` with a field's
+        name. After an update it also has `history/` (see `dataset.growth`)."""
         self.job, self.fitted, self.fields = job, dict(fitted), ordered_fields(job)
         self.columns = _columns(f for f in self.fields if not f.feature.train_only)
         """The columns that scoring needs."""
@@ -35,10 +33,9 @@ class Encoder:
     @functools.cached_property
     def layout(self) -> Layout:
         rows = {
-            field.table: 2
-            + len(
-                self.fitted[f"vocabulary/{field.table}"] if field.counted else self._bounds(field)
-            )
+            field.table: self.vocabulary(field).size
+            if field.counted
+            else 2 + len(self._bounds(field))
             for field in self.fields
             if field.table and not field.hash_size
         }
@@ -107,13 +104,18 @@ class Encoder:
             return np.where(np.isnan(x), MISSING, ids).astype(np.int32)
         if field.hash_size:
             return hashed_ids(held.keys, field.hash_size)
-        vocabulary = self.fitted[f"vocabulary/{field.table}"]
-        ids = _vocabulary_ids(held.keys, vocabulary)
+        return self.vocabulary(field).ids(self.vocabulary_keys(field, held))
+
+    def vocabulary(self, field: Field) -> Vocabulary:
+        return Vocabulary.of(self.fitted, str(field.table))
+
+    def vocabulary_keys(self, field: Field, held: Keys) -> np.ndarray:
+        """A vocabulary of format 1 holds ids as they came, and not in their usual spelling."""
         if held.as_given is None:
-            return ids
-        # A vocabulary of format 1 holds ids as they came, and not in their usual spelling.
-        as_given = _vocabulary_ids(held.as_given, vocabulary)
-        return np.where(as_given > UNSEEN, as_given, ids)
+            return held.keys
+        return np.where(
+            self.vocabulary(field).ids(held.as_given) > UNSEEN, held.as_given, held.keys
+        )
 
     def table(self, values: Values, ids: Mapping[str, np.ndarray], count: int) -> pa.Table:
         """`count` encoded rows, with the columns of the layout."""
@@ -169,12 +171,6 @@ def crossed_ids(cross: Field, ids: Mapping[str, np.ndarray]) -> np.ndarray:
     parts = [ids[name] for name in cross.feature.columns or ()]
     keys = functools.reduce(crossed_keys, parts, np.zeros(len(parts[0]), np.int64))
     return hashed_ids(keys, cross.hash_size)
-
-
-def _vocabulary_ids(keys: np.ndarray, vocabulary: np.ndarray) -> np.ndarray:
-    ids = (vocabulary_places(keys, vocabulary) + 2).astype(np.int32)  # which makes −1 UNSEEN
-    ids[keys == 0] = MISSING
-    return ids
 
 
 def _multi_lookups(

@@ -59,10 +59,18 @@ class Layout:
     """The length of each vector field."""
     labels: tuple[str, ...] = ("label",)
     """The column of each task's label."""
+    added: tuple[str, ...] = ()
+    """The fields that joined a trained model. They are the last of their kind."""
 
     @property
     def valued(self) -> bool:
         return any(lookup.valued for lookup in self.lookups)
+
+    @functools.cached_property
+    def added_tables(self) -> dict[str, str]:
+        """The tables that came with an added field, and that field. They start at 0."""
+        first = {lookup.table: lookup.field for lookup in reversed(self.lookups)}
+        return {table: name for table, name in first.items() if name in self.added}
 
     @property
     def dense_width(self) -> int:
@@ -130,6 +138,7 @@ def layout_of(
         tuple(histories),
         {f.name: lengths[f.name] if lengths else 1 for f in fields if f.feature.kind == "vector"},
         label_columns(job),
+        tuple(field.name for field in fields if field.feature.added),
     )
 
 

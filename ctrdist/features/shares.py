@@ -6,8 +6,8 @@ import numpy as np
 
 from ctrdist.config.features import Field
 from ctrdist.features.cells import Keys
-from ctrdist.features.encoder import UNSEEN
 from ctrdist.features.vectors import Vectors
+from ctrdist.features.vocabulary import UNSEEN
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ctrdist.config.features import fields_of
 from ctrdist.config.job import Job
 from ctrdist.features.layout import CROSSES, FIELDS, TRAIN_ONLY, Layout
 from ctrdist.model import sequences
+from ctrdist.model.additions import Additions
 from ctrdist.model.fields import Fields, PaddedSequence, Shape
 from ctrdist.model.layers import glorot
 from ctrdist.model.positions import Positions
@@ -37,28 +38,45 @@ class Inputs(nn.Module):
             )
             for history in layout.histories
         )
-        wide = {layout.lookups[i].table: d for i, d in self.lookups.items() if d != self.dim}
+        self.usual = {
+            i: d for i, d in self.lookups.items() if layout.lookups[i].field not in layout.added
+        }
+        """Those whose field the head knows. An added field reaches it through the others."""
+        vectors, numbers = (
+            [n for n in own if n not in layout.added] for own in (layout.vectors, layout.numbers)
+        )
+        wide = {layout.lookups[i].table: d for i, d in self.usual.items() if d != self.dim}
         self.projected = [] if any_widths else list(wide)
         self.projections = nn.ModuleList(glorot(wide[t], self.dim, False) for t in self.projected)
         own = {f.name: f.feature.dim for f in fields_of(job.features) if any_widths and self.dim}
         self.vectors = nn.ModuleList(
-            _vector_layer(length, (own.get(name) or self.dim) + self.weights, model.init_std)
-            for name, length in layout.vectors.items()
+            _vector_layer(
+                layout.vectors[n], (own.get(n) or self.dim) + self.weights, model.init_std
+            )
+            for n in vectors
         )
-        dims = [*self.lookups.values(), *(own.get(name) or self.dim for name in layout.vectors)]
+        dims = [*self.usual.values(), *(own.get(name) or self.dim for name in vectors)]
         self.shape = Shape(
-            (*(layout.lookups[i].name for i in self.lookups), *layout.vectors, *layout.numbers),
-            len(layout.numbers),
+            (*(layout.lookups[i].name for i in self.usual), *vectors, *numbers),
+            len(numbers),
             model.dim,
             tuple(objective.name for objective in job.objectives),
             {
                 layout.lookups[i].name: (history.max_length, self.lookups[i])
                 for history in layout.histories
                 for i in history.lookups
+                if i in self.usual
             },
             sum(dim - self.dim for dim in dims) * any_widths,
         )
-        self.plain = not layout.vectors and list(self.lookups) == layout.groups.get(FIELDS)
+        widths = [(dim if any_widths else self.dim) + self.weights for dim in dims]
+        dims_added = {
+            i: dim + self.weights for i, dim in self.lookups.items() if i not in self.usual
+        }
+        self.additions = Additions(layout, dims_added, widths)
+        self.plain = not (layout.vectors or self.additions.layers) and list(
+            self.lookups
+        ) == layout.groups.get(FIELDS)
         """Whether the group `FIELDS` is all that the head gets, beside the numbers."""
 
     def pool_histories(self, groups: Groups, positions: Sequence[Positions]) -> dict[str, Tensor]:
@@ -88,8 +106,11 @@ class Inputs(nn.Module):
         looked_up = self._rows(groups)
         for i in (i for history in self.layout.histories for i in history.lookups):
             looked_up[i] = groups[self.layout.lookups[i].group][:, 0]
-        rows = [self._projected(i, looked_up[i]) for i in self.lookups]
-        rows += [layer(x).float() for layer, x in zip(self.vectors, vectors, strict=True)]
+        rows = [self._projected(i, looked_up[i]) for i in self.usual]
+        rows += [layer(x).float() for layer, x in zip(self.vectors, vectors, strict=False)]
+        if self.additions.layers:
+            rows = self.additions(rows, looked_up, numbers, vectors)
+            numbers = numbers[:, : self.shape.numeric]
         width = self.dim + self.weights
         usual = [row[:, None] for row in rows if row.shape[1] == width]
         others = [row for row in rows if row.shape[1] != width]

@@ -30,7 +30,7 @@ class Network(nn.Module):
             self.inputs = Inputs(job, layout, reads, getattr(head, "any_widths", False))
             self.dim, weights = self.inputs.dim, self.inputs.weights
             self.numeric_rows = nn.Parameter(
-                torch.randn(len(layout.numbers), self.dim + weights) * job.model.init_std
+                torch.randn(self.inputs.shape.numeric, self.dim + weights) * job.model.init_std
             )
             self.head = head(job.model, self.inputs.shape)
         self.group_widths = {CROSSES: tasks, TRAIN_ONLY: tasks} | {

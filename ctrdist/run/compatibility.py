@@ -1,4 +1,4 @@
-"""Checks that a job fits the checkpoint it starts from: a resume, `warm_start` or `init_from`."""
+"""Checks that a job fits the checkpoint it starts from: its own, or another run's."""
 
 import json
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from ctrdist.errors import JobError
 _FILES = ("data.train", "data.valid", "data.test")
 MAY_CHANGE = (
     "run_dir", "resources.*", "checkpoint.*", "log.*", "tune*", "train.epochs", "train.compile",
-    "train.max_skipped_share", "train.warm_start", "model.init_from", "validation.patience",
-    "tables.sharding", "tables.pin.*", "data.prepared_dir", *_FILES,
+    "train.max_skipped_share", "train.warm_start", "train.update_from", "model.init_from",
+    "validation.patience", "tables.sharding", "tables.pin.*", "data.prepared_dir", *_FILES,
 )  # fmt: skip
 """The keys that may change on a resume. Files may move, as long as they hold the same rows."""
 _ENCODER = ("features*", "data.missing")
@@ -42,6 +42,22 @@ def other_rows(job: Job, earlier: Checkpoint, changed_files: str) -> JobError:
 def check_warm_start(job: Job, source: Checkpoint) -> None:
     if changes := _changes(job, source, _ENCODER + _MODEL, _MODEL_MAY_CHANGE):
         raise JobError(f"train.warm_start: {source.uri} is of another model: {changes}")
+
+
+def check_update(job: Job, source: Checkpoint) -> None:
+    old = source.origin.job.features
+    new = [name for name, feature in job.features.items() if name not in old and feature.added]
+    without = job.model_copy(
+        update={"features": {n: job.features[n] for n in job.features if n not in new}}
+    )
+    free = (*_MODEL_MAY_CHANGE, "features.*.min_count", "features.*.expire_after")
+    if changes := _changes(without, source, _ENCODER + _MODEL, free):
+        raise JobError(
+            f"{source.uri} is of another model: {changes}. An update can add features and change "
+            "how the model learns, but not the model or the features that it has"
+        )
+    if list(job.features)[: len(old)] != list(old):
+        raise JobError(f"features: {new[0]!r} is new, so it must come after the others")
 
 
 def check_init_from(origin: RunMetadata, source: Checkpoint) -> None:

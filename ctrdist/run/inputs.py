@@ -20,37 +20,37 @@ def record(job: Job, files: Files) -> None:
     storage.write_json(f"{job.run_dir}/inputs.json", {"version": 1, "files": listed})
 
 
-def recorded(job: Job) -> Files:
+def recorded(run_dir: str) -> Files:
     """Empty for a run that has no record."""
-    listed = (storage.read_json(f"{job.run_dir}/inputs.json") or {}).get("files", {})
+    listed = (storage.read_json(f"{run_dir}/inputs.json") or {}).get("files", {})
     return {split: [storage.File(*file) for file in files] for split, files in listed.items()}
 
 
 def check_same_files(job: Job, now: Files) -> None:
     """Refuses files that were only added, or only removed. Files that were moved or written again
     may hold the same rows, which only preparing them can show."""
-    for split, before in recorded(job).items():
+    for split, before in recorded(job.run_dir).items():
         old, new = set(before), set(now.get(split, ()))
         if old < new and (added := [f for f in now[split] if f not in old and _has_rows(job, f)]):
-            raise _refusal(job, f"data.{split} has gained {_named(added)}")
+            raise _refusal(job, f"data.{split} has gained {named(added)}")
         if new < old and new:
             raise _refusal(
-                job, f"data.{split} has lost {_named([f for f in before if f not in new])}"
+                job, f"data.{split} has lost {named([f for f in before if f not in new])}"
             )
 
 
 def changed_files(job: Job, now: Files) -> str:
     """Names the files that are new or changed, if the run has a record."""
-    old = {file for files in recorded(job).values() for file in files}
+    old = {file for files in recorded(job.run_dir).values() for file in files}
     changed = [file for split in _SPLITS for file in now.get(split, ()) if file not in old]
-    return f"{_named(changed)} changed, or came new" if old and changed else ""
+    return f"{named(changed)} changed, or came new" if old and changed else ""
 
 
 def _has_rows(job: Job, file: storage.File) -> bool:
     return any(chunks(Span(0, file), job.data, wanted_columns(Encoder(job, {}), "valid")))
 
 
-def _named(files: Sequence[storage.File]) -> str:
+def named(files: Sequence[storage.File]) -> str:
     return files[0].uri + f" and {len(files) - 1:,} more" * (len(files) > 1)
 
 

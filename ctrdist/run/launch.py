@@ -15,9 +15,10 @@ from ctrdist.dataset.shards import Prepared
 from ctrdist.errors import JobError
 from ctrdist.features.layout import Layout, layout_of
 from ctrdist.model.network import Network
-from ctrdist.run import compatibility, folder, inputs
+from ctrdist.run import compatibility, folder, inputs, updates
 from ctrdist.run.same_rows import same_rows
 
+_MANY_UNSEEN = 0.1
 _EVALUATION_ROWS = 4096
 """The smallest batch, over all workers, in which held-out rows are scored."""
 
@@ -30,6 +31,7 @@ class Launch:
     prepared: Prepared
     layout: Layout
     finished: bool = False
+    update: updates.Update | None = None
 
     @property
     def job(self) -> Job:
@@ -56,7 +58,9 @@ class Launch:
 
 def preparation_for(job: Job, log: Logger) -> Preparation:
     """A warm start reuses the earlier run's encoder. On a resume the run's own copy is used."""
-    listed = inputs.recorded(job) if job.checkpoint.same_files else None
+    listed = inputs.recorded(job.run_dir) if job.checkpoint.same_files else None
+    if job.train.update_from:
+        return Preparation(job, listed=listed, earlier=updates.earlier_of(job, log))
     if not job.train.warm_start:
         return Preparation(job, listed=listed)
     encoder = first_good(committed(job.run_dir), lambda own: own.encoder(job), log)
@@ -111,7 +115,23 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
         storage.remove(f"{job.run_dir}/failed.json")
     folder.write_job(job)
     inputs.record(job, preparation.files)
-    return Launch(origin, prepared, prepared.layout(job))
+    if not earlier:
+        updates.keep_counts(job, prepared)
+    if job.train.warm_start:
+        _warn_of_unseen(prepared, log)
+    update = (
+        updates.begin(preparation, prepared, bool(earlier), log) if preparation.earlier else None
+    )
+    return Launch(origin, prepared, prepared.layout(job), update=update)
+
+
+def _warn_of_unseen(prepared: Prepared, log: Logger) -> None:
+    for field, shares in prepared.training_shares.items():
+        if (shares.unseen or 0) > _MANY_UNSEEN:
+            log(
+                f"Warning: {shares.unseen:.0%} of the values of {field!r} are unseen (out of "
+                "vocabulary), and train one shared row. `ctrdist update` gives them their own."
+            )
 
 
 def _order(job: Job, prepared: Prepared) -> Order:

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from ctrdist import storage
+from ctrdist.analysis.history import read_updates
 from ctrdist.checkpoint import stored
-from ctrdist.checkpoint.load import first_good, load
+from ctrdist.checkpoint.load import first_good
 from ctrdist.checkpoint.save import Saver
 from ctrdist.dataset.batch import Batch, Reading, read_ahead
 from ctrdist.errors import Stopped
@@ -22,7 +23,7 @@ from ctrdist.metrics import Metrics
 from ctrdist.run.health import CHECK_EVERY_STEPS, CHECKED_ROWS, Health
 from ctrdist.run.launch import Launch
 from ctrdist.run.monitor import Monitor
-from ctrdist.run.start import start
+from ctrdist.run.start import restore, start
 from ctrdist.run.status import Status
 from ctrdist.run.watchdog import watched
 from ctrdist.train.loop import Stepped, evaluate, training_steps
@@ -57,7 +58,10 @@ def work(
             )
         trainer = Trainer(job, launch.layout, device, split.label_means, rows, node, gpu_bytes)
         status.facts["nodes"] = trainer.tables.nodes
-        progress, steps = start(trainer, status.log), launch.origin.epoch_steps * job.train.epochs
+        progress, steps = (
+            start(launch, trainer, status.log),
+            launch.origin.epoch_steps * job.train.epochs,
+        )
         monitor = Monitor(trainer, status, progress.step, steps)
         if monitor.metrics_log:
             stack.callback(monitor.metrics_log.close)
@@ -138,8 +142,8 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
     speed, chosen = monitor.speed(), stored.folder(job.run_dir, progress.step)
     if job.validation.patience and progress.best_step not in (None, progress.step):
         uris = [stored.folder(job.run_dir, progress.best_step or 0), chosen]
-        state, on_progress = trainer.state(), functools.partial(trainer.clock.lap, "evaluation")
-        best = first_good(uris, lambda found: load(found, state, on_progress), monitor.status.log)
+        on_progress = functools.partial(trainer.clock.lap, "evaluation")
+        best = first_good(uris, lambda c: restore(trainer, c, on_progress), monitor.status.log)
         chosen = best.uri if best else chosen
     curves = {}
     for split in ("valid", "test"):
@@ -168,6 +172,9 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
         "tables": [asdict(table) for table in trainer.tables.plan.tables],
     }
     if monitor.metrics_log:
+        if launch.update:
+            own = read_updates(job.run_dir)[-1]
+            result |= {"before": own["before"], "ids": own["ids"]}
         monitor.metrics_log.store()
         storage.remove(f"{job.run_dir}/failed.json")
         storage.write_json(f"{job.run_dir}/curves.json", curves)

@@ -67,6 +67,8 @@ class Predictor:
             raise JobError(f"the model has no field {field!r}; {suggestion(field, fields)}")
         if found.feature.train_only or found.feature.kind == "vector":
             raise JobError(f"{field!r} is a vector or `train_only`, so it has no embedding table")
+        if found.is_number and found.feature.added:
+            raise JobError(f"the number {field!r} was added by an update, so it has no embedding")
         if not self.network.dim:
             raise JobError("this model has first-order weights only, and no vectors")
         table = pa.table({field: as_array([values] if np.isscalar(values) else values, field)})

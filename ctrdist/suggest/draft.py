@@ -109,7 +109,7 @@ def _recipe(rows: int) -> dict[str, Any]:
     recipe = {
         "model": {"name": "deepfm", "dim": 16, "mlp": {"widths": widths, "dropout": 0.2 * small}},
         "train": {"batch_size": batch, "epochs": 10 if small else 1, "lr": 0.001},
-        "tables": {"optimizer": "rowwise_adagrad", "lr": 0.01},
+        "tables": {"optimizer": "rowwise_adagrad", "lr": 0.01, "initial_sum": 1},
         "validation": {"patience": 2} if small else {"every_steps": max(rows // batch // 10, 200)},
         "resources": {"workers": 1},
     }

@@ -1,7 +1,7 @@
-"""The tables' initial weights, which depend only on the seed, the table's name and the row."""
+"""The tables' initial state. Weights depend only on the seed, the table's name and the row."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,23 +17,34 @@ BLOCK_ROWS = 2**14
 def fill(
     job: Job,
     shards: Sequence[Shard],
-    widths: dict[str, int],
+    widths: Mapping[str, int],
     threads: int,
     on_progress: Callable[[], None],
+    only: Mapping[str, np.ndarray] | None = None,
 ) -> None:
-    """Draws normal values for each table's real width, and zeroes its padding."""
+    """Draws normal values for each table's `widths` columns, and zeroes the others.
+
+    `only` has the sorted rows to fill in each table. By default all are filled.
+    """
 
     def fill_block(shard: Shard, start: int) -> None:
-        table = shard.name.path
-        (rows, columns), width = shard.tensor.shape, widths[table]
+        table, (rows, columns) = shard.name.path, shard.tensor.shape
+        first, stop = max(start, shard.row), min(start + BLOCK_ROWS, shard.row + rows)
+        chosen = None if only is None else rows_between(only[table], first, stop)
+        if chosen is not None and not len(chosen):
+            return
         random = np.random.default_rng([job.train.seed, zlib.crc32(table.encode()), start])
-        block = np.zeros((min(BLOCK_ROWS, shard.row + rows - start), shard.shape[1]), np.float32)
-        block[:, :width] = random.standard_normal((len(block), width), np.float32)
+        block = np.zeros((stop - start, shard.shape[1]), np.float32)
+        block[:, : widths[table]] = random.standard_normal((len(block), widths[table]), np.float32)
         block *= np.float32(job.model.init_std)
-        own = block[max(shard.row - start, 0) :, shard.column : shard.column + columns]
+        own = torch.from_numpy(block[first - start :, shard.column : shard.column + columns])
         if shard.tensor.is_cuda:
             torch.cuda.set_device(shard.tensor.device)  # a new thread starts on GPU 0
-        shard.tensor[max(start - shard.row, 0) :][: len(own)] = torch.from_numpy(own)
+        target = shard.tensor[first - shard.row : stop - shard.row]
+        if chosen is None:
+            target.copy_(own)
+        else:
+            target[chosen] = own[chosen].to(target)
         on_progress()
 
     blocks = [
@@ -45,3 +56,8 @@ def fill(
     ]
     with ThreadPoolExecutor(threads, "first-values") as pool:  # NumPy draws without the GIL
         list(pool.map(lambda block: fill_block(*block), blocks))
+
+
+def rows_between(rows: np.ndarray, start: int, stop: int) -> torch.Tensor:
+    """Those of the sorted `rows` from `start` up to `stop`, counted from `start`."""
+    return torch.from_numpy(rows[slice(*np.searchsorted(rows, [start, stop]))] - start).long()

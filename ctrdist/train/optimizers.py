@@ -18,10 +18,11 @@ def dense_optimizer(
     train = job.train
     layers = (*network.head.parameters(), *network.inputs.parameters())
     head = [network.bias, *(p for p in layers if p.requires_grad)]
+    rows_lr = train.lr if job.tables.replicated_lr is None else job.tables.replicated_lr
     groups = [
         ([p for p in head if p.dim() > 1], train.lr, train.weight_decay),
         ([p for p in head if p.dim() <= 1], train.lr, 0),
-        ([network.numeric_rows, *replicated], job.tables.replicated_lr or train.lr, job.tables.l2),
+        ([network.numeric_rows, *replicated], rows_lr, job.tables.l2),
     ]
     kinds = {
         "adam": torch.optim.Adam,

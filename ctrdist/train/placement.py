@@ -1,5 +1,6 @@
 """The sharding plan. The job sets each table's optimizer; TorchRec's planner only places it."""
 
+import math
 import traceback
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from ctrdist.features.layout import Layout
 from ctrdist.train.machines import Machines, Worker, machines_of
 from ctrdist.train.memory import Reserved, padded, reserved_bytes, shard_bytes
 from ctrdist.train.routing import Routing
-from ctrdist.train.torchrec_internals import assign_devices, declare_optimizer
+from ctrdist.train.torchrec_internals import assign_devices, declare_optimizer, set_table_lr
 
 _OPTIMIZERS = {
     "rowwise_adagrad": torchrec.optim.RowWiseAdagrad,
@@ -86,7 +87,7 @@ def collection(
     job: Job, layout: Layout, widths: dict[str, int], keys: Container[str] | None = None
 ) -> torchrec.EmbeddingBagCollection:
     """All tables, or those of these keys, on the meta device. TorchRec knows table i as `t{i}`."""
-    configs, routing = [], Routing(layout)
+    configs, factors, routing = [], [], Routing(layout)
     for number, (table, rows) in enumerate(layout.tables.items()):
         own = list(routing.keys_of(table))
         if keys is not None and own[0] not in keys:
@@ -102,7 +103,18 @@ def collection(
                 init_fn=lambda weight: weight,
             )
         )
-    return torchrec.EmbeddingBagCollection(configs, layout.valued, torch.device("meta"))
+        factors.append(lr_factor(job, widths[table]) if rows > job.tables.replicate_up_to else 1)
+    tables = torchrec.EmbeddingBagCollection(configs, layout.valued, torch.device("meta"))
+    for weight, factor in zip(tables.parameters(), factors, strict=True):
+        set_table_lr(weight, factor)
+    return tables
+
+
+def lr_factor(job: Job, width: int) -> float:
+    """FBGEMM's row-wise Adagrad averages the squared gradient over a row's padding too, which makes
+    its steps larger. This undoes that, except in jobs that name no `tables.initial_sum`."""
+    corrects = job.tables.optimizer == "rowwise_adagrad" and job.tables.initial_sum is not None
+    return math.sqrt(width / padded(width)) if corrects else 1.0
 
 
 def shared_plan(
@@ -208,11 +220,9 @@ def _constraints(
     # A row-wise plan that leaves a rank no rows passes the planner, and then crashes.
     ranks = {"row_wise": machines.world, "table_row_wise": machines.per_node}
     kinds = [k for k in kinds if k not in ranks or -(-rows // ranks[k]) * (ranks[k] - 1) < rows]
-    # The L2 penalty is applied to the table itself, and would miss the rows in a GPU cache.
-    cached = machines.device == "cuda" and not settings.l2
     return ParameterConstraints(
         kinds or ["table_wise"],
-        ["fused", "fused_uvm_caching"] if cached else ["fused"],
+        ["fused", "fused_uvm_caching"] if machines.device == "cuda" else ["fused"],
         min_partition=padded(config.embedding_dim // machines.world or 1),
         pooling_factors=pooling,
     )

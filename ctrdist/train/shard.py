@@ -30,6 +30,11 @@ class TensorName(str):
     def path(self) -> str:
         return self.partition("/")[2]
 
+    @property
+    def owner(self) -> "TensorName":
+        """For optimizer state, the tensor that it belongs to. Any other tensor is its own."""
+        return TensorName(self.path.partition("/")[2]) if self.part is Part.OPTIMIZER else self
+
     def optimizer_state(self, optimizer: str, key: str) -> "TensorName":
         return Part.OPTIMIZER.tensor(f"{optimizer}.{key}/{self}")
 
@@ -43,6 +48,8 @@ class Shard(NamedTuple):
     row: int = 0
     column: int = 0
     replicated: bool = False
+    scale: float = 1
+    """The true values are the tensor's times this (see `train.decay`)."""
 
 
 def replicated_shard(name: TensorName, tensor: Tensor) -> Shard:

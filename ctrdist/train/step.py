@@ -87,7 +87,7 @@ class Trainer:
             return
         if limit := self.job.train.clip_norm:
             torch._foreach_mul_(dense + sparse, torch.where(norm > limit, limit / norm, 1))
-        self.tables.update(list(looked_up.values()), sparse, is_finite)
+        self.tables.update(looked_up, dict(zip(looked_up, sparse, strict=True)), is_finite)
         self.clock.lap("lookup")
         for parameter, gradient in zip(self._parameters, dense, strict=True):
             parameter.grad = gradient.contiguous()
@@ -102,7 +102,7 @@ class Trainer:
     @torch.no_grad()
     def logits(self, batch: DeviceBatch) -> Tensor:
         """[rows, tasks], in fp32, for this worker's rows without their padding."""
-        looked_up, logits = self._look_up(batch), batch.labels
+        looked_up, logits = self.tables.decay.true_values(self._look_up(batch)), batch.labels
         if len(batch.labels):
             self.network.eval()
             logits = self.network(batch.dense_features, self._head_inputs(batch, looked_up))
@@ -176,13 +176,14 @@ class Trainer:
         clipping, the squared norm of the embeddings' gradients.
         """
         real = len(batch.labels)
-        leaves = [part.detach().requires_grad_() for part in looked_up.values()]
+        values = self.tables.decay.true_values({g: x.detach() for g, x in looked_up.items()})
+        leaves = [part.requires_grad_() for part in values.values()]
         wanted = [*self._parameters, *leaves]
         sums = torch.zeros(4, device=self.device)
         if real:
             padded = real < len(leaves[0])
             with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-                vectors = self._head_inputs(batch, dict(zip(looked_up, leaves, strict=True)))
+                vectors = self._head_inputs(batch, values)
             inputs = batch.dense_features, vectors
             # The loss is compiled for one shape: this rank's rows of a full batch, which may be
             # fewer than other ranks have. Only an epoch's short last batch runs eagerly.

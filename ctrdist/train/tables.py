@@ -2,10 +2,11 @@
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
@@ -22,8 +23,9 @@ from torchrec.distributed.types import (
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.train import first_values, torchrec_internals
+from ctrdist.train.decay import SMALLEST_SCALE, Decay, Scales
 from ctrdist.train.machines import machines_of, this_worker
-from ctrdist.train.placement import collection, shared_plan
+from ctrdist.train.placement import collection, lr_factor, shared_plan
 from ctrdist.train.routing import Routing
 from ctrdist.train.shard import Part, Shard, replicated_shard
 
@@ -34,6 +36,7 @@ _FUSED = {
     "adam": EmbOptimType.ADAM,
 }
 _MAX_INIT_THREADS = 32
+Groups = dict[str, Tensor]
 
 
 class _Codec(NoOpQuantizedCommCodec):
@@ -107,7 +110,7 @@ class ShardedTables:
             for table in kernel.tables
         }
         """The replicated tables, for the dense optimizer. They alias the kernels' weights."""
-        self._sharded = [table.weight for kernel in self._fused for table in kernel.tables]
+        self.decay = Decay(job.tables, layout, device)
         if not layout.histories:
             dims = torchrec_internals.output_widths(self.collections[0])
             self._by_group = [f"f{i}" for own in layout.groups.values() for i in own]
@@ -115,13 +118,32 @@ class ShardedTables:
             self._permute = PermutePooledEmbeddings(list(dims.values()), order, device)
             self._shapes = {g: (len(own), dims[f"f{own[0]}"]) for g, own in layout.groups.items()}
 
-    def initialise(self, on_progress: Callable[[], None] = lambda: None) -> None:
-        """Draws the initial weights, using this worker's share of the node's cores.
+    def initialise(
+        self,
+        on_progress: Callable[[], None] = lambda: None,
+        only: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        """Draws the initial weights of all rows, or `only` of these sorted rows of each table.
 
-        Calls `on_progress` after each block of rows, from any thread.
+        Uses this worker's share of the node's cores, and calls `on_progress` after each block of
+        rows, from any thread.
         """
         shards, threads = self.shards(with_optimizer=False), min(self._cores, _MAX_INIT_THREADS)
-        first_values.fill(self.job, shards, self.widths, threads, on_progress)
+        shards = [shard for shard in shards if only is None or shard.name.path in only]
+        widths = self.widths | dict.fromkeys(self.layout.added_tables, 0)
+        first_values.fill(self.job, shards, widths, threads, on_progress, only)
+        self.start_sums()
+
+    def start_sums(self) -> None:
+        """Sets each of Adagrad's sums that is 0 to `tables.initial_sum`."""
+        if not (self.job.tables.is_adagrad and (initial := self.job.tables.initial_sum)):
+            return
+        for shard in self.shards():
+            if shard.name.part is Part.OPTIMIZER:
+                factor = lr_factor(self.job, self.widths[shard.name.owner.path])
+                start = initial * (factor / self.job.train.batch_size) ** 2
+                for block in shard.tensor.split(first_values.BLOCK_ROWS):
+                    block.masked_fill_(block == 0, start)
 
     def look_up(self, contexts: Sequence[Any], ids: Sequence[Any]) -> list[Any]:
         """Pools the ids that this rank received, and starts the all-to-alls of the vectors.
@@ -165,21 +187,28 @@ class ShardedTables:
 
     def set_lr_scale(self, scale: float) -> None:
         """Call this before the lookup, because the fused kernels read their learning rate there."""
+        if min(self.decay.scales) < SMALLEST_SCALE:
+            for shard in self.shards():
+                shard.tensor.mul_(shard.scale)
+            self.decay.scales = Scales()
         self._lr = self.job.tables.lr * scale
         for kernel in self._fused:
-            kernel.module.set_learning_rate(self._lr)
+            factor = lr_factor(self.job, self.widths[self._names[kernel.tables[0].name]])
+            kernel.module.set_learning_rate(self._lr * factor / self.decay.scales.weights)
 
     def set_steps_taken(self, steps: int) -> None:
         """Sets Adam's step, for bias correction. FBGEMM would count evaluation's lookups too."""
         for kernel in self._fused if self.job.tables.optimizer == "adam" else ():
             kernel.set_step(steps)
 
-    def update(self, looked_up: list[Tensor], gradients: list[Tensor], is_finite: Tensor) -> None:
-        """Updates the sharded tables, and all-reduces the replicated ones' mean `grad`."""
-        torch.autograd.backward(looked_up, gradients)
-        if self.job.tables.l2 and self._sharded:
-            decay = min(self._lr * self.job.tables.l2, 1)
-            torch._foreach_mul_(self._sharded, 1 - is_finite * decay)
+    def update(self, looked_up: Groups, gradients: Groups, is_finite: Tensor) -> None:
+        """Updates the sharded tables, and all-reduces the replicated ones' mean `grad`.
+
+        `gradients` are those of the true values (see `Decay`).
+        """
+        gradients = self.decay.kernel_gradients(gradients)
+        torch.autograd.backward(list(looked_up.values()), list(gradients.values()))
+        self.decay.after_step(self._lr, is_finite)
         for kernel in self._dense:
             dist.all_reduce(flat := kernel.take_gradient().div_(dist.get_world_size()))
             weights = [self.replicated[self._names[table.name]] for table in kernel.tables]
@@ -195,7 +224,7 @@ class ShardedTables:
         found = [
             replicated_shard(Part.TABLES.tensor(name), w) for name, w in self.replicated.items()
         ]
-        optimizer = self.job.tables.optimizer
+        optimizer, scales = self.job.tables.optimizer, self.decay.scales
         for kernel in self._fused:
             kernel.module.flush()
             if not read_only:
@@ -209,11 +238,13 @@ class ShardedTables:
                     Part.TABLES.tensor(self._names[table.name]),
                     (table.row, table.column),
                 )
-                found.append(Shard(name, table.shape, table.weight, *offset))
+                found.append(Shard(name, table.shape, table.weight, *offset, scale=scales.weights))
                 for number, moment in enumerate(moments, 1):
                     key = name.optimizer_state(optimizer, f"moment{number}")
                     matrix = moment.view(len(table.weight), -1)
-                    found.append(Shard(key, table.shape[: moment.dim()], matrix, *offset))
+                    found.append(
+                        Shard(key, table.shape[: moment.dim()], matrix, *offset, scale=scales.sums)
+                    )
         if self.device.type == "cuda":  # kernels may still be writing to tables in host memory
             torch.cuda.synchronize(self.device)
         return found

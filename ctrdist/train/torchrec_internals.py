@@ -36,6 +36,11 @@ def declare_optimizer(weight: Tensor, optimizer: type[torch.optim.Optimizer]) ->
     weight._optimizer_classes = [optimizer]  # type: ignore[attr-defined]
 
 
+def set_table_lr(weight: Tensor, lr: float) -> None:
+    """TorchRec gives the tables of each learning rate a kernel of their own."""
+    weight._optimizer_kwargs = [{"lr": lr}]  # type: ignore[attr-defined]
+
+
 def assign_devices(shardings: dict[str, ParameterSharding], devices: Sequence[str]) -> None:
     """The planner assumes that rank r has GPU r mod workers per node. This sets the real ones."""
     for sharding in shardings.values():

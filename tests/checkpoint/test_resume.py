@@ -131,7 +131,7 @@ def test_a_table_loads_bit_equal_on_other_ranks(tmp_path, world):
 
     def load():
         trainer = Trainer(job, launch.layout, device())
-        resume(job.run_dir, trainer.state(), print)
+        resume(trainer, print)
         return trainer.tables.shards(with_optimizer=False)[0].tensor.cpu()
 
     on_ranks(2, save)
@@ -143,7 +143,7 @@ def test_adam_keeps_its_step_count_and_rate(tmp_path):
 
     def one_step():
         trainer = Trainer(job, launch.layout, device(), label_mean=0.5)  # the bias starts at 0
-        resume(job.run_dir, trainer.state(), print)
+        resume(trainer, print)
         trainer.network.bias.grad.fill_(1)
         for group in trainer.optimizer.param_groups:
             group["lr"] = group["full_lr"]

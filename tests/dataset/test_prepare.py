@@ -94,7 +94,8 @@ def test_vocabularies_merged_in_small_parts_equal_a_plain_count(tmp_path, monkey
         for counter, found in zip(counters, by_table, strict=True):
             counter.add(found)
         counts.append(counting.Counts(uri, counting.write_counts(uri, counters)))
-    found = counting.vocabularies(counts, {"a": 1, "b": 4}, f"{tmp_path}/merged", in_process)
+    tables = {"a": counting.Admission(1), "b": counting.Admission(4)}
+    found = counting.vocabularies(counts, tables, f"{tmp_path}/merged", in_process).keys
     for table, (name, least) in enumerate((("a", 1), ("b", 4))):
         seen = Counter(keys[:, table].ravel().tolist())
         assert found[name].tolist() == sorted(key for key, n in seen.items() if n >= least)

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrdist.features.encoder import MISSING, UNSEEN, Encoder
+from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import distinct, sketch, text_keys
+from ctrdist.features.vocabulary import MISSING, UNSEEN
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.parse import parse
 from tests.dataset.prepared import prepare

@@ -50,6 +50,20 @@ def test_a_run_goes_on(stored):
     assert "Resuming from step 7" in notes_of(job)
 
 
+def test_a_run_can_be_updated_and_its_bundle_patched(stored):
+    rows = pd.read_csv(stored / "valid.csv")
+    rows.assign(user=rows.user + "x").to_csv(stored / "new.csv", index=False)
+    held_out = "data.valid=null", "data.test=null"
+    result = api.update(
+        stored / "run", stored / "new.csv", stored / "next", *held_out, "train.lr=0", "tables.lr=0"
+    )
+    assert result["ids"]["user"]["gained"] == 12
+    api.export(stored / "next", stored / "delta", since=stored / "fp32")
+    api.patch(stored / "fp32", stored / "delta", stored / "patched")
+    scores = Predictor(stored / "patched").predict(rows)
+    assert scores == pytest.approx(pd.read_csv(stored / "scores.csv").score, abs=1e-6)
+
+
 def test_prepared_data_holds_the_rows_that_are_prepared_today(stored):
     old, new = prepared_in(stored), launch_of(job_of(stored)).prepared
     assert old.uri != new.uri and list(old.splits) == list(new.splits)

@@ -57,13 +57,20 @@ def update_dense(job, name, weight, g, state, scale, t):
     weight -= scale * rate * direction(job.train.optimizer, g + penalty * weight, state, t, eps)
 
 
-def update_sharded(job, weight, g, state, scale, t, used):
-    """Only the rows that the batch used get an update, but every row shrinks."""
+def update_sharded(job, weight, g, state, scale, t, used, width):
+    """Only the rows that the batch used get an update, but every row and every sum shrinks."""
+    if job.tables.initial_sum is not None and job.tables.is_adagrad:
+        weight, g = weight[:, :width], g[:, :width]  # without their padding
+        columns = width if job.tables.optimizer == "adagrad" else 1
+        start = job.tables.initial_sum / job.train.batch_size**2
+        state.setdefault("v", torch.full((len(weight), columns), start))
     rate, rows = scale * job.tables.lr, {key: value[used] for key, value in state.items()}
     weight[used] -= rate * direction(job.tables.optimizer, g[used], rows, t, 1e-8)
     for key, value in rows.items():
         state.setdefault(key, torch.zeros(len(weight), value.shape[1]))[used] = value
     weight *= 1 - rate * job.tables.l2
+    if job.tables.forget:
+        state["v"] *= 1 - job.tables.forget
 
 
 def look_up(batch, layout, weights, rows):
@@ -128,14 +135,15 @@ def plain_training(job, skipped=()):
             if name in head or len(weight) <= job.tables.replicate_up_to:
                 update_dense(job, name, *own, updates)
             else:
-                update_sharded(job, *own, step + 1, sorted(used[name]))
+                width = network.widths[name.removeprefix("tables/")]
+                update_sharded(job, *own, step + 1, sorted(used[name]), width)
     weights |= {f"network/{name}": buffer for name, buffer in network.named_buffers()}
     return losses, {name: weight.detach() for name, weight in weights.items()}
 
 
-def assert_matches_plain_training(job, skipped=()):
+def assert_matches_plain_training(job, skipped=(), tolerance=1e-4):
     """For a job that has been trained."""
     losses, weights = plain_training(job.model_copy(update={"run_dir": f"{job.run_dir}-"}), skipped)
     found = [line["loss"] for line in logged(job) if line["loss"] is not None]
     assert found == pytest.approx(losses, rel=1e-5, abs=1e-5)
-    assert_same(tensors_of(job.run_dir, ("network/", "tables/")), weights, 1e-4)
+    assert_same(tensors_of(job.run_dir, ("network/", "tables/")), weights, tolerance)

@@ -53,6 +53,12 @@ SETTINGS = {
         "train.decay": "cosine",
     },
     "linear decay with l2": {"train.decay": "linear", "tables.l2": 0.5},
+    "an initial sum, with tables of two widths": {
+        "tables.initial_sum": 1,
+        "features.pair": {"kind": "cross", "columns": ["user", "age"], "hash_size": 40},
+    },
+    "an initial sum for each weight": {"tables": {"initial_sum": 0.1, "optimizer": "adagrad"}},
+    "logistic regression's padding": {"tables.initial_sum": 0, "model.name": "lr"},
     "regression": SGD
     | {
         "task": "regression",
@@ -67,6 +73,19 @@ SETTINGS = {
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_setting_follows_its_formula(tmp_path, setting):
     train(job := make_job(tmp_path, REPLICATED | SETTINGS[setting]), TWO if CUDA else 3)
+    assert_matches_plain_training(job)
+
+
+@pytest.mark.parametrize(("l2", "forget"), [(0.5, 0.05), (19.9, 0)], ids=["mild", "folded"])
+def test_decay_matches_a_pass_over_all_rows(tmp_path, l2, forget):
+    tables = {"l2": l2, "forget": forget, "initial_sum": 1, "sharding": "row_wise"}
+    train(job := make_job(tmp_path, {"tables": tables, "train.optimizer": "sgd"}), TWO)
+    assert_matches_plain_training(job, tolerance=1e-5)
+
+
+def test_sums_that_are_soon_forgotten_match_a_pass_over_all_rows(tmp_path):
+    tables = {"forget": 0.99, "initial_sum": 1}
+    train(job := make_job(tmp_path, {"tables": tables, "train.optimizer": "sgd"}))
     assert_matches_plain_training(job)
 
 

@@ -79,7 +79,6 @@ def syncs_by_variant(folder, variants, world, gpu_bytes=8 * 10**9, make_job=make
     common = {
         "model.mlp": {"batch_norm": True, "dropout": 0.1},
         "train": {"batch_size": 33, "clip_norm": 1, "precision": "bf16"},
-        "tables.l2": 0.1,
         "tables.replicate_up_to": 12,
     }
     launches = {name: launch_of(make_job(folder, common | c)) for name, c in variants.items()}
@@ -134,6 +133,11 @@ def test_the_counter_catches_the_sync_of_a_step_that_is_not_masked(tmp_path):
         tmp_path, {"adam": {"tables.optimizer": "adam"} if CUDA else {}}, 1, None
     )
     assert len(found["adam"]) == 1 and "train/step.py" in found["adam"][0]
+
+
+def test_decay_waits_only_for_the_flag_of_the_step_before(tmp_path):
+    (found,) = syncs_by_variant(tmp_path, {"l2": {"tables.l2": 0.1}}, 1)
+    assert len(found["l2"]) == 1 and "train/decay.py" in found["l2"][0]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def one_step(folder, world, sharding, features, start, bags, values=None):
         tables.set_lr_scale(1)
         (pooled,) = tables.in_groups(tables.look_up(batch.contexts, batch.ids), []).values()
         gradient = torch.full_like(pooled, world / len(bags))
-        tables.update([pooled], [gradient], torch.tensor(True))
+        tables.update({"fields": pooled}, {"fields": gradient}, torch.tensor(True))
         return pooled.detach().cpu()[: len(own)], [(s.name, p, s.tensor.cpu()) for s, p in places]
 
     pooled, shards = zip(*on_ranks(world, step), strict=True)

@@ -1,0 +1,72 @@
+"""How an update changes the vocabularies, and the counts of rare ids that it hands to the next.
+
+An updated encoder also has `history/update`, which counts the updates, and `history/seen/TABLE`:
+for each key, the last update whose rows had it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrdist import storage
+from ctrdist.config.features import Feature
+from ctrdist.dataset import counting
+from ctrdist.dataset.counting import Admission, Counts
+from ctrdist.dataset.engine import Engine
+from ctrdist.errors import check_version
+from ctrdist.features.encoder import Encoder
+from ctrdist.features.vocabulary import Vocabulary
+
+COUNTS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What an update takes from the run before it."""
+
+    encoder: Encoder
+    rare: Sequence[Counts]
+
+    @property
+    def next_update(self) -> int:
+        return int(self.encoder.fitted.get("history/update", [0])[0]) + 1
+
+
+def grown(
+    earlier: Earlier, features: Mapping[str, Feature], new: list[Counts], uri: str, engine: Engine
+) -> tuple[dict[str, np.ndarray], list[Counts]]:
+    """Returns the fitted vocabularies and the rare ids. `features` has each table's settings.
+
+    Files of counts know a table by its number. That is stable, as added features come last.
+    """
+    fitted, update = earlier.encoder.fitted, earlier.next_update
+    old = {table: Vocabulary.of(fitted, table) for table in features}
+    admitted = (
+        (old[table].keys, own.min_count, fitted.get(f"history/seen/{table}", 0))
+        for table, own in features.items()
+    )
+    known = Counts(file := f"{uri}/work/known.parquet", counting.write_entries(file, admitted))
+    admissions = {
+        table: Admission(own.min_count, update + 1 - own.expire_after if own.expire_after else 0)
+        for table, own in features.items()
+    }
+    counted = counting.vocabularies([known, *earlier.rare, *new], admissions, uri, engine)
+    found = {f"history/seen/{table}": seen for table, seen in counted.seen.items()}
+    for table, keys in counted.keys.items():
+        found |= old[table].changed_to(keys).fitted(table)
+    return found, counted.rare
+
+
+def save_rare(uri: str, files: Sequence[Counts]) -> None:
+    """Lists the files in `uri/counts`."""
+    listed = {file.uri.rpartition("/")[2]: file.entries for file in files}
+    storage.write_json(f"{uri}/counts/counts.json", {"version": COUNTS_VERSION, "files": listed})
+
+
+def load_rare(uri: str) -> list[Counts] | None:
+    """None if prepared data or a run folder has no counts."""
+    if not (index := storage.read_json(f"{uri}/counts/counts.json")):
+        return None
+    check_version(f"{uri}/counts", index.get("version"), COUNTS_VERSION)
+    return [Counts(f"{uri}/counts/{name}", entries) for name, entries in index["files"].items()]
