@@ -4,6 +4,7 @@ They raise `JobError` if the job or the data is wrong, and `RunError` if the mac
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from ctrdist.config import recipes as recipe_files
 from ctrdist.config.job import Job, Resources
 from ctrdist.config.load import JobSource, head_path, load_job
 from ctrdist.console import log
-from ctrdist.errors import JobError
+from ctrdist.errors import JobError, require
 
 if TYPE_CHECKING:
     from ctrdist.dataset.shards import Prepared
@@ -145,6 +146,16 @@ def evaluate(
     return found
 
 
+def compare(a: Place, b: Place, data: Places, group_by: str | None = None) -> dict[str, Any]:
+    """Tests whether model B is better than model A, on the same labelled rows."""
+    from ctrdist.analysis import comparison
+    from ctrdist.bundle.write import as_bundle
+    from ctrdist.serve.predictor import Predictor
+
+    with as_bundle(storage.absolute(a), log) as one, as_bundle(storage.absolute(b), log) as other:
+        return comparison.compare(Predictor(one), Predictor(other), _places(data), group_by)
+
+
 def export(
     run: Place,
     bundle: Place,
@@ -152,18 +163,22 @@ def export(
     onnx: bool = False,
     overwrite: bool = False,
     since: Place | None = None,
+    calibrate: Places | None = None,
 ) -> int:
     """Exports a run's checkpoint as a bundle for serving. Returns its size in bytes.
 
     With `since`, an earlier bundle, it writes a delta in that bundle's `dtype`, for `patch`.
+    With `calibrate`, held-out rows, the scores are corrected to match those rows' labels.
     """
+    from ctrdist.analysis.calibration import fit_calibration
     from ctrdist.bundle.delta import write_delta
     from ctrdist.bundle.write import write_bundle
 
     source, target = storage.absolute(run), outputs.place_for(bundle, overwrite)
+    fit = functools.partial(fit_calibration, files=_places(calibrate)) if calibrate else None
     if since:
-        return write_delta(source, target, storage.absolute(since), dtype, onnx, log)
-    return write_bundle(source, target, dtype or "fp32", onnx, log)
+        return write_delta(source, target, storage.absolute(since), dtype, onnx, log, fit)
+    return write_bundle(source, target, dtype or "fp32", onnx, log, fit)
 
 
 def patch(bundle: Place, delta: Place, out: Place, overwrite: bool = False) -> int:
@@ -203,6 +218,14 @@ def predict(
         rows = scoring.run()
     _warn(scoring.drift.warnings())
     return rows
+
+
+def serve(bundle: Place, host: str = "127.0.0.1", port: int = 8000) -> None:
+    """Scores rows over HTTP until it is stopped, and follows changes of the bundle."""
+    require("serve", "starlette", "uvicorn", "prometheus_client")
+    from ctrdist.serve.server import run
+
+    run(storage.absolute(bundle), host, port, os.environ.get("CTRDIST_TOKEN"), log)
 
 
 def plan(

@@ -21,6 +21,8 @@ _HELP = {
     "data": "files, folders, globs or URIs of raw rows",
     "run": "a run folder, or the folder of one checkpoint",
     "evaluate run": "a run folder or a bundle",
+    "a": "the baseline: a run folder or a bundle",
+    "b": "the candidate: a run folder or a bundle",
     "runs": "the run folders to compare",
     "export bundle": "the folder to write",
     "bundle": "a folder that `ctrdist export` wrote",
@@ -137,6 +139,9 @@ def _parser() -> argparse.ArgumentParser:
         help="add metrics for each value of this column; may be repeated",
     )
     add("--importance", action="store_true", help="add each field's permutation importance")
+    add = command(api.compare, lambda found: json.dumps(found, indent=1), "a", "b", "data")
+    add("--group-by", metavar="COLUMN", help="treat this column's groups as the independent units")
+
     add = command(api.export, _size, "run", "bundle")
     add(
         "--dtype",
@@ -145,6 +150,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--onnx", action="store_true", help="also write onnx/model.onnx")
     add("--since", metavar="BUNDLE", help="write only what differs from this bundle, as a delta")
+    add(
+        "--calibrate",
+        metavar="DATA",
+        action="append",
+        help="correct the scores to match the labels of these held-out rows; may be repeated",
+    )
 
     command(api.patch, _size, "bundle", "delta", "out")
     add = command(api.predict, lambda rows: f"Scored {rows:,} rows.", "bundle", "data", "out")
@@ -155,6 +166,10 @@ def _parser() -> argparse.ArgumentParser:
         help="copy this input column to the output; may be repeated",
     )
     add("--address", help="run on Ray: local, auto or host:port")
+    add = command(api.serve, lambda _: None, "bundle")
+    add("--host", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, help="0 picks a free one (default: 8000)")
+
     add = command(api.plan, _plan, "job")
     add("--nodes", type=int, required=True, help="the number of training machines")
     add(

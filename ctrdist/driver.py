@@ -17,13 +17,14 @@ from ctrdist.dataset.engine import Engine, in_process
 from ctrdist.dataset.prepare import Preparation
 from ctrdist.dataset.shards import Prepared
 from ctrdist.dataset.summary import describe
-from ctrdist.errors import JobError
+from ctrdist.errors import JobError, require
 from ctrdist.run import trials
 from ctrdist.run.launch import check_model, preparation_for, resolve_run
 from ctrdist.run.local import train_here
 from ctrdist.run.lock import locked
 from ctrdist.run.restarts import restarting
 from ctrdist.run.stopping import stop_on_signal
+from ctrdist.run.tracking import tracked
 from ctrdist.run.updates import check_places
 from ctrdist.train import runtime
 
@@ -97,16 +98,16 @@ def train(
 
             trainer.check_head_is_picklable(job)
         launch = resolve_run(job, driver.prepare, log)
-        if launch.finished:
-            log(f"The run in {job.run_dir} is already finished.")
-        else:
-            needs = None if here else driver.needs
-            signals = stop_on_signal() if on_signals else contextlib.nullcontext(threading.Event())
-            with signals as stop:
-                if needs:
-                    trainer.train_on_ray(launch, needs, log, stop, callbacks=callbacks)
-                else:
+        with tracked(job, log):
+            if launch.finished:
+                log(f"The run in {job.run_dir} is already finished.")
+            elif here:
+                with _stop_event(on_signals) as stop:
                     train_here(launch, log, stop)
+            else:
+                needs = driver.needs
+                with _stop_event(on_signals) as stop:
+                    trainer.train_on_ray(launch, needs, log, stop, callbacks=callbacks)
     return dict(storage.read_json(f"{job.run_dir}/result.json"))
 
 
@@ -115,7 +116,7 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
     from ctrdist.on_ray.tune import schedule
 
     if not job.tune:
-        raise JobError("the job has no `tune` section; see docs/serving.md")
+        raise JobError("the job has no `tune` section; see docs/tuning.md")
     if "valid" not in job.data.splits:
         raise JobError("tune needs data.valid, or data.split.valid")
     numbers = range(job.tune.trials)
@@ -131,8 +132,14 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
     return found
 
 
+def _stop_event(on_signals: bool) -> contextlib.AbstractContextManager[threading.Event]:
+    return stop_on_signal() if on_signals else contextlib.nullcontext(threading.Event())
+
+
 @contextlib.contextmanager
 def _driving(job: Job, log: Logger, runs: int = 1) -> Iterator[Driver]:
+    if job.log.mlflow:
+        require("mlflow", "mlflow")
     check_places(job)  # before the lock is written
     with contextlib.ExitStack() as stack:
         stack.enter_context(locked(job.run_dir, log))

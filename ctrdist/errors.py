@@ -1,6 +1,7 @@
 """The errors that are shown to the user as one plain message, without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -43,3 +44,10 @@ def check_version(what: str, found: object, newest: int) -> None:
         raise JobError(
             f"{what} has format version {found}, and this ctrdist reads up to {newest}; upgrade it"
         )
+
+
+def require(extra: str, *modules: str) -> None:
+    """Fails with the pip command that installs an optional part of ctrdist."""
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            raise JobError(f'{module} is not installed; run: pip install "ctrdist[{extra}]"')

@@ -5,7 +5,7 @@ import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -105,13 +105,13 @@ class TrainedModel:
         }
         """The metrics of the `valid` and `test` splits that the run had. A bundle has none."""
 
-    def predict(self, rows: Rows) -> Scores:
+    def predict(self, rows: Rows, shared: Mapping[str, Any] | None = None) -> Scores:
         """A score for each row, in their order; with `tasks`, a dict of such arrays by task.
 
-        Warns if the rows differ from the validation rows.
+        `shared` has the values that all rows share. Warns of rows unlike the validation rows.
         """
         with self._watching() as drift:
-            return self.predictor.predict(rows, drift)
+            return self.predictor.predict(rows, shared, drift)
 
     def evaluate(
         self,
@@ -134,15 +134,17 @@ class TrainedModel:
         self,
         bundle: Path,
         *,
-        dtype: Literal["fp32", "fp16", "int8"] = "fp32",
+        dtype: Literal["fp32", "fp16", "int8"] | None = None,
         onnx: bool = False,
         overwrite: bool = False,
+        since: Path | None = None,
+        calibrate: api.Places | None = None,
     ) -> int:
         """Writes a bundle to serve. Returns its size in bytes."""
         if is_bundle(self.path):
             raise JobError(f"{self.path} is a bundle already; copy it, or load its run to export")
         self._use_own_head()
-        return api.export(self.path, bundle, dtype, onnx, overwrite)
+        return api.export(self.path, bundle, dtype, onnx, overwrite, since, calibrate)
 
     @functools.cached_property
     def predictor(self) -> Predictor:

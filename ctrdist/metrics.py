@@ -31,8 +31,7 @@ class Metrics:
         if self.binary:
             losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
             terms = [losses, (logits > 0) == labels, logits.sigmoid()]
-            bins = ((logits.asinh() + 4) * (BINS / 8)).clamp(0, BINS - 1).long()
-            self.state[7:].index_add_(0, bins + BINS * labels.long(), weights)
+            self.state[7:].index_add_(0, _bins(logits) + BINS * labels.long(), weights)
         else:
             terms = [(logits - labels).square(), (logits - labels).abs(), logits]
         weighted = [term * weights for term in (*terms, labels)]
@@ -88,6 +87,29 @@ class Metrics:
         )
         return [max(auc - 1.96 * variance**0.5, 0), min(auc + 1.96 * variance**0.5, 1)]
 
+    def influence(self, logits: Tensor, labels: Tensor, weights: Tensor) -> dict[str, np.ndarray]:
+        """For each metric that is defined, [rows]: how far each of these rows moves it.
+
+        To first order, a metric's sampling error is the sum of its rows' influences. For the AUC
+        they are DeLong's components. Call it once all rows have been added.
+        """
+        found, (_, _, total, _, _, _, clicks) = self.result(), self.state[:7].tolist()
+        z, y = logits.double().cpu(), labels.double().cpu().nan_to_num().numpy()
+        w, terms = (weights * ~labels.isnan()).double().cpu().numpy(), {}
+        if found.get("auc") is not None:
+            below = [_share_below(own)[_bins(z).numpy()] for own in self.histogram()]
+            beaten = np.where(y, below[0], 1 - below[1])
+            terms["auc"] = (beaten - found["auc"]) / np.where(y, clicks, total - clicks)
+        if found.get("logloss") is not None:
+            losses = np.logaddexp(0, z.numpy()) - y * z.numpy()
+            terms["logloss"] = (losses - found["logloss"]) / total
+        if found.get("calibration") is not None:
+            terms["calibration"] = (z.sigmoid().numpy() - found["calibration"] * y) / clicks
+        if (rmse := found.get("rmse")) is not None:
+            terms["rmse"] = ((z.numpy() - y) ** 2 - rmse**2) / (2 * total * (rmse or 1))
+            terms["mae"] = (np.abs(z.numpy() - y) - found["mae"]) / total
+        return {name: w * term for name, term in terms.items()}
+
     def curves(self) -> dict[str, list[list[float]]]:
         """The ROC curve, and (mean score, positive rate) in twenty bins of equal weight."""
         if not self.binary or not self.histogram().any(1).all():
@@ -112,19 +134,19 @@ class JobMetrics:
     """The `Metrics` of each task. A report is the first task's, with all of them under `tasks`."""
 
     def __init__(self, job: Job, device: torch.device | None = None) -> None:
-        self._names, self._each = list(job.tasks), [Metrics(o.kind, device) for o in job.objectives]
+        self._names, self.each = list(job.tasks), [Metrics(o.kind, device) for o in job.objectives]
 
     def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
         """[rows, tasks] twice, and [rows]."""
-        for task, metrics in enumerate(self._each):
+        for task, metrics in enumerate(self.each):
             metrics.add(logits[:, task], labels[:, task], weights)
 
     def join_workers(self) -> None:
-        for metrics in self._each:
+        for metrics in self.each:
             metrics.join_workers()
 
     def report(self, of: Callable[[Metrics], dict[str, Any]] = Metrics.result) -> dict[str, Any]:
-        reports = [of(metrics) for metrics in self._each]
+        reports = [of(metrics) for metrics in self.each]
         tasks = dict(zip(self._names, reports, strict=False))
         return reports[0] | ({"tasks": tasks} if tasks else {})
 
@@ -137,6 +159,18 @@ def by_task(report: dict[str, Any]) -> list[dict[str, Any]]:
 def area_under_curve(negatives: np.ndarray, positives: np.ndarray) -> float:
     """The AUC, from the weights of the negatives and positives at each score, lowest first."""
     return float(np.average(_share_below(negatives), weights=positives))
+
+
+def interval(value: float, influences: np.ndarray) -> list[float] | None:
+    """The 95% interval, from the influences of independent rows or groups of rows."""
+    if (count := len(influences)) < 2:
+        return None
+    margin = 1.96 * math.sqrt(np.square(influences).sum() * count / (count - 1))
+    return [value - margin, value + margin]
+
+
+def _bins(logits: Tensor) -> Tensor:
+    return ((logits.asinh() + 4) * (BINS / 8)).clamp(0, BINS - 1).long()
 
 
 def _share_below(weights: np.ndarray) -> np.ndarray:

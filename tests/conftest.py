@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Ray runs its workers at a low priority, so the tests that run beside them would starve them.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 
 @pytest.hookimpl(tryfirst=True)

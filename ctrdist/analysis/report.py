@@ -2,38 +2,22 @@
 
 import html
 import json
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from string import Template
 from typing import Any
 
-import plotly.graph_objects as go
-import yaml
-from plotly.colors import qualitative
 from plotly.offline import get_plotlyjs
 
 from ctrdist import storage
-from ctrdist.analysis.history import read_lines, read_updates
-from ctrdist.config.job import Job
-from ctrdist.config.load import check_job, differing_keys, flatten
-from ctrdist.errors import JobError
+from ctrdist.analysis.markup import Series, chart, table
+from ctrdist.analysis.runs import Run, conclusion, read_runs, row_sets, with_interval
+from ctrdist.analysis.wording import METRICS
+from ctrdist.config.load import differing_keys, flatten
 
 _MAX_POINTS = 2000
-Series = tuple[Sequence[Any], Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    job: Job
-    lines: list[dict[str, Any]]
-    result: dict[str, Any]
-    curves: dict[str, Any]
-    """The ROC and calibration curves of the test split, or else of the validation split."""
-    evaluation: dict[str, Any]
-    updates: list[dict[str, Any]]
+_SPLITS = {"valid": "Validation", "test": "Test"}
 
 
 def is_page(source: storage.Source) -> bool:
@@ -41,16 +25,14 @@ def is_page(source: storage.Source) -> bool:
 
 
 def page(run_dirs: Sequence[str]) -> str:
-    shared = os.path.commonpath([os.path.dirname(uri) for uri in run_dirs]).count("/")
-    runs = [_read(uri, uri.replace("://", ":/").split("/", shared + 1)[-1]) for uri in run_dirs]
+    runs = read_runs(run_dirs)
     sections = {
-        "Results": [_results(runs)],
+        "Results": _results(runs),
         "Updates": _updates(runs),
         "Learning": _learning(runs),
         "Ranking and calibration": _curves(runs),
-        "Slices": _slices(runs),
-        "Importance of the fields": _importance(runs),
-        "Throughput": _throughput(runs),
+        "Slices and fields": [*_slices(runs), *_importance(runs)],
+        "Speed": _speed(runs),
         "Job keys that differ": [_differences(runs)] * (len(runs) > 1),
         "Placement of the tables": map(_placement, runs),
     }
@@ -59,35 +41,38 @@ def page(run_dirs: Sequence[str]) -> str:
         for title, parts in sections.items()
         if (content := "".join(parts))
     )
+    sentences = (re.sub("`(.*?)`", r"<code>\1</code>", html.escape(s)) for s in conclusion(runs))
+    headline, details = next(sentences), "".join(f"<p>{text}</p>" for text in sentences)
     template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    return Template(template).substitute(plotly=get_plotlyjs(), body=body)
+    parts = {"plotly": get_plotlyjs(), "headline": headline, "details": details, "body": body}
+    return Template(template).substitute(parts)
 
 
-def _read(uri: str, name: str) -> Run:
-    if not storage.exists(f"{uri}/job.yaml"):
-        raise JobError(f"{uri} is no run: it has no job.yaml")
-    file = next(filter(storage.exists, (f"{uri}/job.used.yaml", f"{uri}/job.yaml")))
-    job = check_job(yaml.safe_load(storage.read(file)), file)
-    result, curves, evaluation = (
-        storage.read_json(f"{uri}/{file}.json") or {} for file in ("result", "curves", "evaluation")
-    )
-    curves = curves.get("test") or curves.get("valid") or {}
-    return Run(name, job, read_lines(uri), result, curves, evaluation, read_updates(uri))
+def _results(runs: Sequence[Run]) -> Iterator[str]:
+    sets = {split: row_sets(runs, split) for split in _SPLITS}
 
-
-def _results(runs: Sequence[Run]) -> str:
     def facts(run: Run) -> dict[str, Any]:
-        found = {"model": run.job.model.head or run.job.model.name}
-        found |= {"rows trained": run.result.get("rows_trained", "not finished")}
-        for split in ("valid", "test"):
-            for task, metrics in _named_tasks(run.result.get(split) or {}).items():
-                shown = (name for name in ("auc", "logloss", "rmse", "mae") if name in metrics)
-                found |= {f"{split} {task}{name}": metrics[name] for name in shown}
+        found: dict[str, Any] = {"Run": run.name, "Model": run.job.model.head or run.job.model.name}
+        for split, title in _SPLITS.items():
+            for number, (task, own) in enumerate(_named_tasks(run.result.get(split) or {}).items()):
+                for name in (name for name in METRICS if own.get(name) is not None):
+                    main = number == 0 and name == run.job.metric
+                    if name != "calibration":
+                        found[f"{title} {task}{METRICS[name]}"] = (
+                            with_interval(run, split) if main else own[name]
+                        )
+            if len(set(sets[split].values())) > 1 and run.name in sets[split]:
+                found[f"{title} rows"] = f"set {sets[split][run.name]}"
         found |= {"GAUC": run.evaluation["gauc"]["auc"]} if "gauc" in run.evaluation else {}
         speed = run.result.get("rows_per_second")
-        return found | ({"rows/s": round(speed)} if speed else {})
+        found["Rows trained"] = run.result.get("rows_trained", "not finished")
+        return found | ({"Rows/s": round(speed)} if speed else {})
 
-    return _table({"run": run.name, **facts(run)} for run in runs)
+    yield table(map(facts, runs))
+    yield (
+        '<p class="note">± gives a 95% interval. Two runs can clearly differ though their '
+        "intervals overlap: a paired test, as above, takes out the noise that they share.</p>"
+    )
 
 
 def _named_tasks(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -96,122 +81,109 @@ def _named_tasks(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _updates(runs: Sequence[Run]) -> Iterator[str]:
-    def over_chain(key: str) -> list[Series]:
-        values = [[flatten(own).get(key) for own in run.updates[1:]] for run in runs]
-        return [(range(1, len(own) + 1), own) for own in values]
-
-    metric = runs[0].job.metric
-    yield _chart(f"{metric} before training", "update", runs, over_chain(f"before.{metric}"))
+    """Draws each chain once, from its newest run."""
+    earlier = {record["run"] for run in runs for record in run.updates[:-1]}
+    for run in (run for run in runs if run.updates and run.updates[-1]["run"] not in earlier):
+        records, name = [own for own in run.updates if "before" in own], METRICS[run.job.metric]
+        numbers, series = range(1, len(records) + 1), {}
+        for task in dict.fromkeys(task for own in records for task in _named_tasks(own["before"])):
+            values = [
+                _named_tasks(own["before"]).get(task, {}).get(run.job.metric) for own in records
+            ]
+            series[task + name] = numbers, values
+        yield chart(
+            f"{name} on new rows before training on them, up to {run.name}", "Update", name, series
+        )
+        changes = {
+            kind: (numbers, [sum(ids[kind] for ids in own["ids"].values()) for own in records])
+            for kind in ("gained", "lost")
+        }
+        yield chart(
+            "Ids gained and lost, over all vocabularies", "Update", "Ids", changes, bars=True
+        )
 
 
 def _learning(runs: Sequence[Run]) -> Iterator[str]:
-    yield _chart("Training loss", "rows", runs, [_logged(run, "loss") for run in runs])
-    keys = {run.job.metric: run.job.metric for run in runs}
+    yield chart("Training loss", "Rows trained", "Loss", _logged(runs, "loss"))
+    keys = {("", run.job.metric): run.job.metric for run in runs}
     for later in (objective for run in runs for objective in run.job.objectives[1:]):
         metric = "auc" if later.binary else "rmse"
-        keys[f"{later.name} {metric}"] = f"tasks.{later.name}.{metric}"
-    for title, key in keys.items():
-        series = [_logged(run, f"valid.{key}") for run in runs]
-        yield _chart(f"Validation {title}", "rows", runs, series)
+        keys[f" of {later.name}", metric] = f"tasks.{later.name}.{metric}"
+    for (task, metric), key in keys.items():
+        name = METRICS[metric]
+        yield chart(f"Validation {name}{task}", "Rows trained", name, _logged(runs, f"valid.{key}"))
 
 
 def _curves(runs: Sequence[Run]) -> Iterator[str]:
-    for key, title, x in (
-        ("roc", "ROC: true positive rate", "false positive rate"),
-        ("calibration", "Calibration: rate of clicks", "mean score"),
+    split = "test" if all(run.curves.get("test") for run in runs) else "valid"
+    curves = {run.name: _named_tasks(run.curves.get(split) or {}) for run in runs}
+    for key, title, x, y in (
+        ("roc", "ROC curve", "False positive rate", "True positive rate"),
+        ("calibration", "Calibration", "Mean score", "Rate of positives"),
     ):
-        curves = [_named_tasks(run.curves) for run in runs]
-        for task in dict.fromkeys(task for own in curves for task in own):
-            series = [own.get(task, {}).get(key, ([], [])) for own in curves]
-            yield _chart(task + title, x, runs, series, diagonal=True)
+        for task in dict.fromkeys(task for own in curves.values() for task in own):
+            series = {name: own.get(task, {}).get(key, ([], [])) for name, own in curves.items()}
+            rows = f"{task}on the {_SPLITS[split].lower()} rows"
+            yield chart(f"{title}{' of' * bool(task)} {rows}", x, y, series, diagonal=True)
 
 
 def _slices(runs: Sequence[Run]) -> Iterator[str]:
+    metric, special = runs[0].job.metric, {None: "(others)", "": "(missing)"}
     for column in dict.fromkeys(c for run in runs for c in run.evaluation.get("slices", {})):
-        series = []
+        series = {}
         for run in runs:
             slices = run.evaluation.get("slices", {}).get(column, [])
-            names = [
-                {None: "(others)", "": "(missing)"}.get(s["value"], s["value"]) for s in slices
-            ]
-            series.append((names, [s[run.job.metric] for s in slices]))
-        yield _chart(f"{runs[0].job.metric} by {column}", None, runs, series)
+            names = [special.get(own["value"], own["value"]) for own in slices]
+            series[run.name] = names, [own.get(metric) for own in slices]
+        yield chart(f"{METRICS[metric]} by {column}", column, METRICS[metric], series, bars=True)
 
 
 def _importance(runs: Sequence[Run]) -> Iterator[str]:
-    series = []
+    metric, series = runs[0].job.metric, {}
     for run in runs:
         fields = run.evaluation.get("importance", {})
-        worse = {name: found.get(run.job.metric, 0) for name, found in fields.items()}
+        worse = {name: found.get(metric, 0) for name, found in fields.items()}
         names = sorted(worse, key=worse.__getitem__, reverse=True)
-        series.append((names, [worse[name] for name in names]))
-    yield _chart(f"{runs[0].job.metric} lost when a field is shuffled", None, runs, series)
+        series[run.name] = names, [worse[name] for name in names]
+    yield chart(
+        "Importance of each field",
+        "Shuffled field",
+        f"Worsening of {METRICS[metric]}",
+        series,
+        bars=True,
+    )
 
 
-def _throughput(runs: Sequence[Run]) -> Iterator[str]:
-    yield _chart("Rows a second", "rows", runs, [_logged(run, "rows_per_second") for run in runs])
-    seconds = [run.result.get("seconds", {}) for run in runs]
-    yield _chart("Seconds spent", None, runs, [(list(s), list(s.values())) for s in seconds])
+def _speed(runs: Sequence[Run]) -> Iterator[str]:
+    yield chart("Throughput", "Rows trained", "Rows per second", _logged(runs, "rows_per_second"))
+    seconds = {run.name: run.result.get("seconds", {}) for run in runs}
+    series = {name: (list(own), list(own.values())) for name, own in seconds.items()}
+    yield chart("Where the time went", "Phase", "Seconds", series, bars=True)
 
 
 def _differences(runs: Sequence[Run]) -> str:
     jobs = {run.name: flatten(run.job.model_dump(mode="json")) for run in runs}
     keys = [key for key in differing_keys(*(run.job for run in runs)) if key != "run_dir"]
-    return _table(
-        {"job key": key, **{n: json.dumps(j.get(key), ensure_ascii=False) for n, j in jobs.items()}}
+    return table(
+        {"Job key": key, **{n: json.dumps(j.get(key), ensure_ascii=False) for n, j in jobs.items()}}
         for key in keys
     )
 
 
 def _placement(run: Run) -> str:
-    table = _table(
-        {key: table[key] for key in ("table", "rows", "width", "sharding", "kernel")}
-        | {"ranks": ", ".join(str(rank) for rank, _ in table["shards"])}
-        | {"MB": sum(size for _, size in table["shards"]) / 1e6}
-        for table in run.result.get("tables", [])
+    placed = table(
+        {key.capitalize(): own[key] for key in ("table", "rows", "width", "sharding", "kernel")}
+        | {"Ranks": ", ".join(str(rank) for rank, _ in own["shards"])}
+        | {"MB": sum(size for _, size in own["shards"]) / 1e6}
+        for own in run.result.get("tables", [])
     )
-    return table and f"<details><summary>{html.escape(run.name)}</summary>{table}</details>"
+    return placed and f"<details><summary>{html.escape(run.name)}</summary>{placed}</details>"
 
 
-def _logged(run: Run, key: str) -> Series:
-    lines = [line for line in map(flatten, run.lines) if line.get(key) is not None]
-    lines = lines[:: 1 + len(lines) // _MAX_POINTS]
-    return [line["rows"] for line in lines], [line[key] for line in lines]
-
-
-def _table(rows: Iterable[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
-        text = {float: "{:,.4f}", int: "{:,}"}.get(type(value), "{}").format(value)
-        return html.escape("" if value is None else text)
-
-    rows = list(rows)
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    head = "".join(f"<th>{cell(name)}</th>" for name in names)
-    body = "".join(f"<tr>{''.join(f'<td>{cell(r.get(n))}</td>' for n in names)}</tr>" for r in rows)
-    return body and f"<table><tr>{head}</tr>{body}</table>"
-
-
-def _chart(
-    title: str, x: str | None, runs: Sequence[Run], series: Sequence[Series], diagonal: bool = False
-) -> str:
-    """A line chart over `x`, or bars if it is None. Plotly parses HTML tags, so text is escaped."""
-    figure = go.Figure(layout={"template": "plotly_white", "showlegend": True})
-    for number, (run, (xs, ys)) in enumerate(zip(runs, series, strict=True)):
-        style = {"name": _text(run.name), "marker_color": qualitative.D3[number % 10], "y": ys}
-        if xs and x:
-            figure.add_scatter(x=xs, mode="lines" if len(xs) > 30 else "lines+markers", **style)
-        elif xs:
-            figure.add_bar(x=[_text(name) for name in xs], **style)
-    if not figure.data:
-        return ""
-    if diagonal:
-        figure.add_shape(type="line", x0=0, y0=0, x1=1, y1=1, line={"dash": "dot", "width": 1})
-    figure.update_layout(title=_text(title), margin={"l": 50, "r": 20, "t": 50, "b": 50})
-    figure.update_xaxes(title=x, type="linear" if x else "category")
-    options = {"full_html": False, "include_plotlyjs": False, "default_height": "340px"}
-    config = {"displaylogo": False, "showSendToCloud": False}
-    return f"<figure>{figure.to_html(config=config, **options)}</figure>"
-
-
-def _text(text: str) -> str:
-    return html.escape(text, quote=False)
+def _logged(runs: Sequence[Run], key: str) -> dict[str, Series]:
+    found: dict[str, Series] = {}
+    for run in runs:
+        lines = [line for line in map(flatten, run.lines) if line.get(key) is not None]
+        lines = lines[:: 1 + len(lines) // _MAX_POINTS]
+        found[run.name] = [line["rows"] for line in lines], [line[key] for line in lines]
+    return found

@@ -5,6 +5,7 @@ their places as `NAME/gaps`, each counted from the one before.
 """
 
 import hashlib
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.numpy
@@ -16,7 +17,7 @@ from ctrdist.bundle import format as stored
 from ctrdist.bundle.format import Arrays, BundleManifest, DeltaManifest
 from ctrdist.bundle.publish import publishing
 from ctrdist.bundle.read import mapped_files
-from ctrdist.bundle.write import files_of, finish, manifest_of
+from ctrdist.bundle.write import as_bundle, files_of, finish, manifest_of
 from ctrdist.checkpoint.load import use_outcome
 from ctrdist.checkpoint.seal import write_sealed
 from ctrdist.checkpoint.stored import Checkpoint
@@ -26,7 +27,13 @@ from ctrdist.features.vocabulary import VOCABULARY_PARTS, Vocabulary, tables_in
 
 
 def write_delta(
-    run: str, target: str, since: str, dtype: str | None, onnx: bool, log: Logger
+    run: str,
+    target: str,
+    since: str,
+    dtype: str | None,
+    onnx: bool,
+    log: Logger,
+    calibrate: Callable[[str], stored.Calibration] | None,
 ) -> int:
     """Returns the delta's bytes. With `onnx`, the patched bundle will have an ONNX model."""
     base = stored.read_manifest(since)
@@ -35,6 +42,9 @@ def write_delta(
 
     def write(checkpoint: Checkpoint) -> int:
         manifest, files = manifest_of(run, checkpoint, base.dtype), {}
+        if calibrate:
+            with as_bundle(checkpoint.uri, log, base.dtype) as whole:
+                manifest.calibration = calibrate(whole)
         old = _counterparts(since, base, manifest)
         with publishing(target, stored.DELTA_MANIFEST) as draft:
             for name, tensors in files_of(checkpoint, manifest):

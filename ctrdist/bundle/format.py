@@ -18,6 +18,8 @@ DELTA_VERSION, DELTA_MANIFEST = 1, "delta.json"
 MANIFEST, HEAD, ENCODER = "bundle.json", "head.safetensors", "encoder.safetensors"
 Dtype = Literal["fp32", "fp16", "int8"]
 Arrays = dict[str, np.ndarray]
+Calibration = list[tuple[float, float]]
+"""For each task, the slope and offset that correct its logit."""
 FileList = dict[Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")], tuple[int, str]]
 """The size and SHA-256 of each file."""
 
@@ -40,6 +42,7 @@ class BundleManifest(BaseModel):
     files: FileList
     shares: dict[str, Shares] = {}
     """Each field's missing and unseen values in the validation split. Older bundles have none."""
+    calibration: Calibration | None = None
 
     @property
     def shard_files(self) -> dict[str, list[str]]:

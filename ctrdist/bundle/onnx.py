@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ctrdist import storage
+from ctrdist.bundle.onnx_encoding import write_encoding
 from ctrdist.bundle.read import Bundle
 from ctrdist.errors import JobError
 from ctrdist.features.bags import places_in_row
@@ -70,6 +71,7 @@ def write_onnx(bundle: Bundle, folder: str) -> None:
     for node in graph.node:
         del node.metadata_props[:]  # stack traces, with the exporting machine's paths
     storage.write(f"{folder}/model.onnx", model.SerializeToString())
+    write_encoding(bundle.encoder, folder)
 
 
 class _Scorer(nn.Module):

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -52,6 +53,14 @@ def open_bundle(uri: str, verify: bool = True, shared: bool = False) -> Bundle:
         return _opened(manifest, files)
 
 
+def open_copy(uri: str) -> Bundle:
+    """Opens a private copy, which later writes to the bundle's files can't reach."""
+    manifest = stored.read_manifest(uri)
+    with tempfile.TemporaryDirectory() as folder:
+        storage.copy(uri, folder, [name for name in manifest.files if "/" not in name])
+        return _opened(manifest, mapped_files(folder, manifest.files, f"the bundle {uri}"))
+
+
 def mapped_files(uri: str, files: stored.FileList, name: str, verify: bool = True) -> Files:
     """Checks a folder's safetensors files, and maps them. A remote folder is downloaded."""
     if not storage.is_local(uri):
@@ -66,6 +75,8 @@ def _opened(manifest: stored.BundleManifest, files: Files) -> Bundle:
     encoder = Encoder(manifest.job, {key: t.numpy() for key, t in files[stored.ENCODER].items()})
     network = Network(manifest.job, encoder.layout).eval()
     network.load_state_dict(files[stored.HEAD])
+    if manifest.calibration:
+        network.calibration = torch.tensor(manifest.calibration).T
     shards = manifest.shard_files.items()
     return Bundle(manifest, encoder, network, {t: [files[f] for f in own] for t, own in shards})
 

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -25,8 +25,18 @@ from ctrdist.train.shard import Part
 SHARD_BYTES = 2**27
 
 
-def write_bundle(run: str, target: str, dtype: bundle.Dtype, onnx: bool, log: Logger) -> int:
-    """Builds the bundle in a temporary folder, and moves it into place. Returns its bytes."""
+def write_bundle(
+    run: str,
+    target: str,
+    dtype: bundle.Dtype,
+    onnx: bool,
+    log: Logger,
+    calibrate: Callable[[str], bundle.Calibration] | None = None,
+) -> int:
+    """Builds the bundle in a temporary folder, and moves it into place. Returns its bytes.
+
+    `calibrate` gets the uncalibrated bundle's folder.
+    """
     if dtype not in (dtypes := typing.get_args(bundle.Dtype)):
         raise JobError(f"no dtype {dtype!r}; {suggestion(dtype, dtypes)}")
 
@@ -35,19 +45,22 @@ def write_bundle(run: str, target: str, dtype: bundle.Dtype, onnx: bool, log: Lo
         with publishing(target) as draft:
             for name, tensors in files_of(checkpoint, manifest):
                 storage.write(f"{draft}/{name}", safetensors.torch.save(tensors))
+            if calibrate:
+                _seal(draft, manifest)
+                manifest.calibration = calibrate(draft)
             return finish(draft, manifest, onnx)
 
     return use_outcome(run, write, log)
 
 
 @contextlib.contextmanager
-def as_bundle(source: str, log: Logger) -> Iterator[str]:
+def as_bundle(source: str, log: Logger, dtype: bundle.Dtype = "fp32") -> Iterator[str]:
     """Yields `source` if it is a bundle. A run is first exported to a temporary bundle."""
     if bundle.is_bundle(source):
         yield source
         return
     with tempfile.TemporaryDirectory() as scratch:
-        write_bundle(source, f"{scratch}/bundle", "fp32", False, log)
+        write_bundle(source, f"{scratch}/bundle", dtype, False, log)
         yield f"{scratch}/bundle"
 
 

@@ -43,6 +43,15 @@ class Log(Section):
     """Also log a histogram of each layer's output, and its fraction of zeros."""
     trace_steps: tuple[PositiveInt, PositiveInt] | None = None
     """`[first, last]`: write a profiler trace of rank 0 over these steps."""
+    mlflow: str | None = None
+    """An MLflow tracking URI, which gets the job, the metrics and the report."""
+
+    @field_validator("mlflow")
+    @classmethod
+    def _no_credentials(cls, uri: str | None) -> str | None:
+        if uri and re.match(r"[\w+]+://[^/]*@", uri):
+            raise ValueError("holds credentials; give them in MLFLOW_TRACKING_* variables instead")
+        return uri
 
 
 class Resources(Section):

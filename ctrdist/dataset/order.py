@@ -122,6 +122,8 @@ class Turn(NamedTuple):
     """How many of the unit's rows to score: all, unless `max_rows` cuts it short."""
     longest: int
     """The most rows that any worker has in this turn, which sets the number of steps."""
+    first: int = 0
+    """The number of rows in all the units that were dealt before this one."""
 
 
 def dealt(shard_rows: tuple[int, ...], max_rows: int | None, rank: int, world: int) -> list[Turn]:
@@ -136,7 +138,8 @@ def dealt(shard_rows: tuple[int, ...], max_rows: int | None, rank: int, world: i
     for first in range(0, len(lengths), world):
         own, longest = first + rank, max(lengths[first : first + world])
         if own < len(lengths):
-            turns.append(Turn((int(shards[own]), int(groups[own])), lengths[own], longest))
+            unit = int(shards[own]), int(groups[own])
+            turns.append(Turn(unit, lengths[own], longest, int(starts[own])))
         else:
             turns.append(Turn(None, 0, longest))
     return turns

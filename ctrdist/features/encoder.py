@@ -1,5 +1,6 @@
 """The one encoder: raw columns in, ids and numbers out. Training and serving both call it."""
 
+import copy
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -35,7 +36,7 @@ class Encoder:
         rows = {
             field.table: self.vocabulary(field).size
             if field.counted
-            else 2 + len(self._bounds(field))
+            else 2 + len(self.bounds(field))
             for field in self.fields
             if field.table and not field.hash_size
         }
@@ -59,6 +60,14 @@ class Encoder:
         """Maps each log-scaled column, `x{j}`, to the name of its field."""
         numeric = (field for field in self.fields if field.is_number)
         return {f"x{j}": f.name for j, f in enumerate(numeric) if f.feature.scale == "log"}
+
+    def only(self, fields: list[Field]) -> "Encoder":
+        """An encoder for some of the fields. Its tables number their columns from 0."""
+        part = copy.copy(self)
+        part.fields = fields
+        part.columns = part.training_columns = _columns(fields)
+        part.layout = self.layout
+        return part
 
     def read(self, raw: Raw) -> Values:
         """Parses the columns; no fitted state is needed. Marks unreadable rows of `raw` as bad.
@@ -98,7 +107,7 @@ class Encoder:
     def field_ids(self, field: Field, held: Keys | np.ndarray) -> np.ndarray:
         """The ids of one field. `held` is its parsed column: keys, or numbers to bucketize."""
         if not isinstance(held, Keys):
-            bounds = self._bounds(field)
+            bounds = self.bounds(field)
             x = held if field.feature.buckets == "log_squared" else buckets.snapped(held, bounds)
             ids = 1 + np.searchsorted(bounds, x, "right")
             return np.where(np.isnan(x), MISSING, ids).astype(np.int32)
@@ -144,7 +153,7 @@ class Encoder:
         fitted = self.fitted.get(f"length/{vector.name}")
         return vector.feature.length if fitted is None else int(fitted[0])
 
-    def _bounds(self, field: Field) -> np.ndarray:
+    def bounds(self, field: Field) -> np.ndarray:
         given = field.feature.buckets
         if isinstance(given, int):
             return self.fitted[f"bounds/{field.name}"]
@@ -153,13 +162,19 @@ class Encoder:
     def scaled(self, field: Field, x: np.ndarray) -> np.ndarray:
         if field.feature.scale == "standard":
             mean, deviation = self.fitted[f"moments/{field.name}"]
-            x = np.clip((x - mean) / deviation, -FLOAT32_MAX, FLOAT32_MAX)
-        x = x.astype(np.float32)
-        x[np.isnan(x)] = 0
-        if field.feature.scale != "log":
-            return x
-        # Computed in float64: NumPy's float32 log1p rounds differently on CPUs with AVX-512.
-        return np.copysign(np.log1p(np.abs(x), dtype=np.float64).astype(np.float32), x)
+            x = (x - mean) / deviation
+        return scaled(x, field.feature.scale == "log")
+
+
+def scaled(x: np.ndarray, is_log: bool | np.ndarray) -> np.ndarray:
+    """As float32, with 0 for a missing number. `is_log` may have a flag for each column."""
+    x = x.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32, order="C")
+    x[np.isnan(x)] = 0
+    if is_log is False:
+        return x
+    # Computed in float64: NumPy's float32 log1p rounds differently on CPUs with AVX-512.
+    logs = np.copysign(np.log1p(np.abs(x), dtype=np.float64).astype(np.float32), x)
+    return logs if is_log is True else np.where(is_log, logs, x)
 
 
 def _columns(fields: Iterable[Field]) -> list[str]:

@@ -15,7 +15,7 @@ from ctrdist.features.hashing import vocabulary_places
 MISSING, UNSEEN = 0, 1
 """Reserved ids. `UNSEEN` means out of vocabulary, so hashed and bucketed fields don't need it."""
 VOCABULARY_PARTS = "vocabulary/", "rows/", "size/"
-_FIRST_ROW = 2
+FIRST_ROW = 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Vocabulary:
     def of(cls, fitted: Mapping[str, np.ndarray], table: str) -> Self:
         """Empty for a table that `fitted` doesn't have."""
         keys = fitted.get(f"vocabulary/{table}", np.zeros(0, np.int64))
-        (size,) = fitted.get(f"size/{table}", [_FIRST_ROW + len(keys)])
+        (size,) = fitted.get(f"size/{table}", [FIRST_ROW + len(keys)])
         return cls(keys, fitted.get(f"rows/{table}"), int(size))
 
     @classmethod
@@ -41,14 +41,14 @@ class Vocabulary:
 
     def fitted(self, table: str) -> dict[str, np.ndarray]:
         found = {f"vocabulary/{table}": self.keys}
-        if self.rows is None or np.array_equal(self.rows, np.arange(_FIRST_ROW, self.size)):
+        if self.rows is None or np.array_equal(self.rows, np.arange(FIRST_ROW, self.size)):
             return found
         return found | {f"rows/{table}": self.rows, f"size/{table}": np.array([self.size])}
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         places = vocabulary_places(keys, self.keys)
         if self.rows is None or not len(self.rows):
-            ids = (places + _FIRST_ROW).astype(np.int32)  # which makes −1 UNSEEN
+            ids = (places + FIRST_ROW).astype(np.int32)  # which makes −1 UNSEEN
         else:
             ids = np.where(places < 0, np.int32(UNSEEN), self.rows[places])
         ids[keys == 0] = MISSING
@@ -57,15 +57,15 @@ class Vocabulary:
     def row_keys(self) -> np.ndarray:
         """[size]: the key of each row, or 0 for a reserved or free one."""
         keys = np.zeros(self.size, np.int64)
-        keys[slice(_FIRST_ROW, None) if self.rows is None else self.rows] = self.keys
+        keys[slice(FIRST_ROW, None) if self.rows is None else self.rows] = self.keys
         return keys
 
     def changed_to(self, keys: np.ndarray) -> "Vocabulary":
         """The vocabulary of these sorted keys. New ones take the free rows, and then new rows."""
         rows = self.ids(keys)
         new = np.flatnonzero(rows == UNSEEN)
-        free = np.ones(size := max(self.size, _FIRST_ROW + len(keys)), bool)
-        free[:_FIRST_ROW] = free[rows] = False
+        free = np.ones(size := max(self.size, FIRST_ROW + len(keys)), bool)
+        free[:FIRST_ROW] = free[rows] = False
         rows[new] = np.flatnonzero(free)[: len(new)]
         return Vocabulary(keys, rows, size)
 

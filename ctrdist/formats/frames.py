@@ -3,6 +3,7 @@
 pandas, Polars and Ray objects are duck-typed, so that those libraries need not be imported.
 """
 
+import dataclasses
 import hashlib
 import itertools
 import os
@@ -11,6 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,7 +20,7 @@ from ctrdist import storage
 from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.formats.arrays import plain
-from ctrdist.formats.dialect import positions
+from ctrdist.formats.dialect import fold, positions
 from ctrdist.formats.files import Chunk, Span, check_columns, chunks_of, find_files
 
 Rows: TypeAlias = Any
@@ -36,6 +38,37 @@ def paths_in(rows: Rows) -> list[str] | None:
     if isinstance(several, Sequence) and several and isinstance(several[0], str | os.PathLike):
         return [storage.absolute(path) for path in several]
     return None
+
+
+def chunks_with(
+    shared: Mapping[str, Any], rows: Rows, data: Data, wanted: Sequence[str]
+) -> Iterator[Chunk]:
+    """Like `chunks_in`, and every row also gets the `shared` values."""
+    if not shared:
+        yield from chunks_in(rows, data, wanted)
+        return
+    if paths_in(rows):
+        raise JobError("`shared` goes with rows in memory, not with files")
+    given = {fold(str(name)): value for name, value in shared.items()}
+    own = [name for name in wanted if fold(name) not in given]
+    values = {n: as_array([given[fold(n)]], n) for n in wanted if fold(n) in given}
+    if twice := [n for n in values if fold(n) in map(fold, _column_names(rows))]:
+        raise JobError(f"the column {twice[0]!r} is both in `shared` and in the rows")
+    if not own:
+        raise JobError("`shared` has every column that the model reads; leave one to the rows")
+    for chunk in chunks_in(rows, data, own):
+        table = chunk.content
+        assert isinstance(table, pa.Table)
+        for name, value in values.items():
+            table = table.append_column(name, value.take(np.zeros(len(table), np.int32)))
+        yield dataclasses.replace(chunk, content=table)
+
+
+def _column_names(rows: Rows) -> Iterable[str]:
+    if isinstance(rows, Sequence):
+        return {str(name) for row in rows if isinstance(row, Mapping) for name in row}
+    names = getattr(rows, "column_names", getattr(rows, "columns", rows))
+    return map(str, names) if isinstance(names, Iterable) else ()
 
 
 def chunks_in(rows: Rows, data: Data, wanted: Sequence[str]) -> Iterator[Chunk]:

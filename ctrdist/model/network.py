@@ -42,6 +42,8 @@ class Network(nn.Module):
         self.bias = nn.Parameter(torch.tensor([self._first_bias(t, means) for t in range(tasks)]))
         self.usual_offset = nn.Buffer(torch.zeros(tasks)) if TRAIN_ONLY in layout.groups else None
         """The mean of what `train_only` features add in training. Scoring adds this instead."""
+        self.calibration: Tensor | None = None
+        """[2, tasks]: the slope and offset of a calibrated bundle's logits."""
 
     def forward(
         self, dense_features: Tensor, vectors: Groups, positions: Sequence[Positions] = ()
@@ -62,7 +64,10 @@ class Network(nn.Module):
             logits = logits + offsets
         elif self.usual_offset is not None:
             logits = logits + self.usual_offset
-        return self._joint(logits + (self.bias if self.training else self.bias + self.correction))
+        logits = self._joint(logits + (self.bias if self.training else self.bias + self.correction))
+        if self.calibration is None:
+            return logits
+        return logits * self.calibration[0] + self.calibration[1]
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """[batch, tasks] twice → [batch, tasks]: the head's own `task_losses`, or the usual."""

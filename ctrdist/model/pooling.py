@@ -42,15 +42,15 @@ class Pooling(nn.Module):
         groups, served = {}, self.layout.served
         for name, own in self.layout.groups.items():
             if name != TRAIN_ONLY:
-                pooled = [_pooled(tables[served[i].table], *lookups[i]) for i in own]
-                groups[name] = torch.cat(pooled, 1)
+                each = [pooled(tables[served[i].table], *lookups[i]) for i in own]
+                groups[name] = torch.cat(each, 1)
         for i, lookup in served.items():
             if lookup.is_sequence:
                 groups[lookup.group] = table_rows(tables[lookup.table], lookups[i].ids.flatten())
-        return groups, [_positions(lookups[h.lookups[0]]) for h in self.layout.histories]
+        return groups, [positions_of(lookups[h.lookups[0]]) for h in self.layout.histories]
 
 
-def _positions(sequence: LookupIds) -> Positions:
+def positions_of(sequence: LookupIds) -> Positions:
     if sequence.lengths is not None:
         return Jagged(sequence.lengths, len(sequence.ids))
     assert sequence.values is not None
@@ -75,7 +75,7 @@ def _shard_rows(shard: Mapping[str, Tensor], ids: Tensor) -> Tensor:
     return rows
 
 
-def _pooled(
+def pooled(
     table: StoredTable, ids: Tensor, values: Tensor | None, lengths: Tensor | None
 ) -> Tensor:
     """[batch, 1, width]"""

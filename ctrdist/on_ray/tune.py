@@ -21,6 +21,7 @@ from ctrdist.on_ray.capacity import Needs
 from ctrdist.on_ray.trainer import train_on_ray
 from ctrdist.run import status, trials
 from ctrdist.run.launch import resolve_run
+from ctrdist.run.tracking import tracked
 from ctrdist.threads import in_background
 
 
@@ -77,7 +78,12 @@ def _trial(config: dict[str, int], job: Job, prepared: Prepared, needs: Needs, h
         return
     own, facts = trials.trial_job(job, number), dict[str, Any]()
     launch, stop = resolve_run(own, lambda _: prepared, discard), threading.Event()
-    run = in_background(lambda: train_on_ray(launch, needs, discard, stop, facts.update, bar=False))
+
+    def train() -> None:
+        with tracked(own, discard):
+            train_on_ray(launch, needs, discard, stop, facts.update, bar=False)
+
+    run = in_background(train)
     try:
         while not run.done():
             report(facts.get("validations", []))

@@ -11,7 +11,7 @@ from ctrdist.errors import JobError
 
 _RUN_FILES = {
     "curves.json", "evaluation.json", "failed.json", "hung", "inputs.json", "metrics.jsonl",
-    "result.json", "status.json", "stop", "trace.json", "updates.json",
+    "result.json", "status.json", "stop", "trace.json", "updates.json", "mlflow.json",
 }  # fmt: skip
 
 

@@ -19,7 +19,7 @@ from ctrdist.checkpoint.load import first_good
 from ctrdist.checkpoint.save import Saver
 from ctrdist.dataset.batch import Batch, Reading, read_ahead
 from ctrdist.errors import Stopped
-from ctrdist.metrics import Metrics
+from ctrdist.run.evidence import final_metrics
 from ctrdist.run.health import CHECK_EVERY_STEPS, CHECKED_ROWS, Health
 from ctrdist.run.launch import Launch
 from ctrdist.run.monitor import Monitor
@@ -74,7 +74,10 @@ def _train(launch: Launch, monitor: Monitor, progress: Progress, stream: Stream)
     job, trainer, order = launch.job, monitor.trainer, launch.order
     steps = range(progress.step, order.steps * job.train.epochs)
     batches = stream(launch.reading(trainer.rank, trainer.world, steps))
-    valid = _held_out_batches(launch, trainer, "valid", job.validation.max_rows)
+    place = trainer.rank, trainer.world, job.validation.max_rows
+    valid = (
+        functools.partial(launch.held_out, "valid", *place) if "valid" in job.data.splits else None
+    )
     fitted = launch.prepared.encoder(job).fitted if trainer.rank == 0 else {}
     store_log = monitor.metrics_log.store if monitor.metrics_log else lambda: None
 
@@ -126,14 +129,6 @@ def _with_decisions(
         yield stepped, save, stop
 
 
-def _held_out_batches(
-    launch: Launch, trainer: Trainer, split: str, max_rows: int | None = None
-) -> Callable[[], Iterable[Batch]] | None:
-    if split not in launch.prepared.splits:
-        return None
-    return lambda: launch.held_out(split, trainer.rank, trainer.world, max_rows)
-
-
 def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
     job, trainer = launch.job, monitor.trainer
     _, _, trained, skipped = map(int, trainer.totals.tolist())
@@ -145,12 +140,11 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
         on_progress = functools.partial(trainer.clock.lap, "evaluation")
         best = first_good(uris, lambda c: restore(trainer, c, on_progress), monitor.status.log)
         chosen = best.uri if best else chosen
-    curves = {}
+    curves: dict[str, Any] = {}
     for split in ("valid", "test"):
-        batches = _held_out_batches(launch, trainer, split)
-        metrics = evaluate(trainer, batches()) if batches else None
-        result[split] = metrics and metrics.report()
-        curves[split] = metrics and metrics.report(Metrics.curves)
+        result[split] = curves[split] = None
+        if split in launch.prepared.splits:
+            result[split], curves[split] = final_metrics(launch, trainer, split)
         health.check(progress, result[split], split)
     sample = launch.held_out("train", trainer.rank, trainer.world, CHECKED_ROWS)
     health.check(progress, evaluate(trainer, sample).report(), "train")

@@ -2,10 +2,11 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ctrdist.config.features import Field
 from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder, Values
 from ctrdist.features.shares import Shares, marks
@@ -42,6 +43,28 @@ class Drift:
                         row = held.rows[row]
                     shown = raw.shown(field.column, row)[:60]
                     self._examples[key] = f"{shown!r} in {raw.place(row)}"
+        with _lock:
+            self._counts.update(counts)
+
+    def count_stacked(
+        self,
+        fields: Sequence[Field],
+        missing: np.ndarray,
+        unseen: np.ndarray,
+        example: Callable[[str, int], str],
+    ) -> None:
+        """The masks are [fields, rows]. `example` describes the cell of a column and a row."""
+        rows, counts = missing.shape[1], {}
+        for field, *own in zip(
+            fields, missing.sum(1).tolist(), unseen.sum(1).tolist(), strict=True
+        ):
+            counts[field.name, "rows"], counts[field.name, "missing"] = rows, own[0]
+            if field.counted:
+                counts[field.name, "ids"], counts[field.name, "unseen"] = rows, own[1]
+        for what, mask in (("missing", missing), ("unseen", unseen)):
+            for i in np.flatnonzero(mask.any(1)).tolist():
+                if (key := (fields[i].name, what)) not in self._examples:
+                    self._examples[key] = example(fields[i].column, int(mask[i].argmax()))
         with _lock:
             self._counts.update(counts)
 

@@ -1,7 +1,9 @@
 """Scores from a bundle, for raw rows."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,14 +19,18 @@ from ctrdist.dataset.batch import dense_features
 from ctrdist.errors import JobError, suggestion
 from ctrdist.features import cells
 from ctrdist.features.encoder import Values
+from ctrdist.features.stacked import Unusual
 from ctrdist.formats.files import Chunk
-from ctrdist.formats.frames import IN_MEMORY, Rows, as_array, chunks_in
+from ctrdist.formats.frames import IN_MEMORY, Rows, as_array, chunks_with
 from ctrdist.formats.parse import Raw, parse
-from ctrdist.model.pooling import LookupIds, Pooling, table_rows
+from ctrdist.model.pooling import Pooling, table_rows
 from ctrdist.serve.drift import Drift
+from ctrdist.serve.requests import RequestReader, lookup_ids
 
 BLOCK_ROWS = 2048
 """Rows that go through the head at a time, so that its activations stay in the CPU cache."""
+_ONEDNN_ROWS = 64
+"""oneDNN repacks the weights in each call, which costs more than it gains on fewer rows."""
 Scores: TypeAlias = Any
 """A NumPy array. For a job with `tasks`, a dict of them by task."""
 
@@ -48,13 +54,25 @@ class Predictor:
             bundle = open_bundle(storage.absolute(bundle), verify)
         self.manifest, self.job = bundle.manifest, bundle.manifest.job
         self.encoder, self.network, self.shards = bundle.encoder, bundle.network, bundle.tables
-        self._pooling = Pooling(self.encoder.layout)
+        self._bundle, self._pooling = bundle, Pooling(self.encoder.layout)
         self.drift = Drift(self.manifest.shares)
         """Counts the missing and unseen values in all rows that this predictor has encoded."""
 
-    def predict(self, rows: Rows, drift: Drift | None = None) -> Scores:
-        """A score for each row, in their order. With `drift`, they are counted there instead."""
-        parts = [self.task_logits(encoded) for encoded in self._encoded(rows, drift or self.drift)]
+    def predict(
+        self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
+    ) -> Scores:
+        """A score for each row, in their order.
+
+        `shared` has the values that all rows have in common, such as the user's when the rows are
+        candidates. With `drift`, missing and unseen values are counted there instead.
+        """
+        if not isinstance(shared := {} if shared is None else shared, Mapping):
+            raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
+        drift = drift or self.drift
+        if isinstance(rows, dict | list):
+            with contextlib.suppress(Unusual), torch.inference_mode():
+                return self._scores(self._forward(*self._requests.read(rows, shared, drift)))
+        parts = [self.task_logits(encoded) for encoded in self._encoded(rows, drift, shared)]
         return self._scores(torch.cat(parts or [torch.zeros(0, len(self.network.objectives))]))
 
     def vectors(self, field: str, values: Iterable[Any]) -> np.ndarray:
@@ -88,7 +106,7 @@ class Predictor:
         return rows[:, : (found.target or found).feature.dim or self.network.dim]
 
     def encode(self, rows: Rows) -> pa.Table:
-        return pa.concat_tables(self._encoded(rows, self.drift))
+        return pa.concat_tables(self._encoded(rows, self.drift, {}))
 
     def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
         """Encodes parsed rows, and counts their missing and unseen values in `drift`."""
@@ -112,8 +130,8 @@ class Predictor:
         """[ids] → [ids, width]"""
         return table_rows(self.shards[table], torch.tensor(ids)).numpy()
 
-    def _encoded(self, rows: Rows, drift: Drift) -> Iterator[pa.Table]:
-        for chunk in chunks_in(rows, self.job.data, self.encoder.columns):
+    def _encoded(self, rows: Rows, drift: Drift, shared: Mapping[str, Any]) -> Iterator[pa.Table]:
+        for chunk in chunks_with(shared, rows, self.job.data, self.encoder.columns):
             raw = parse(chunk, self.encoder.columns, self.job.data.label)
             values = self.encoder.read(raw)
             raw.refuse_bad_rows()
@@ -126,19 +144,16 @@ class Predictor:
     def _logits(self, block: pa.RecordBatch) -> Tensor:
         layout, columns = self.encoder.layout, dict(zip(block.column_names, block, strict=True))
         lookups = {
-            i: _lookup_ids(columns[f"id{i}"], columns.get(f"value{i}"), lookup.is_bag)
+            i: lookup_ids(columns[f"id{i}"], columns.get(f"value{i}"), lookup.is_bag)
             for i, lookup in layout.served.items()
         }
         dense = torch.from_numpy(dense_features(columns, layout, len(block)))
-        vectors, positions = self._pooling(self.shards, lookups)
-        with _OneDNN():
-            return self.network(dense, vectors, positions)
+        return self._forward(dense, *self._pooling(self.shards, lookups))
 
+    def _forward(self, dense: Tensor, *looked_up: Any) -> Tensor:
+        with _OneDNN() if len(dense) >= _ONEDNN_ROWS else contextlib.nullcontext():
+            return self.network(dense, *looked_up)
 
-def _lookup_ids(ids: pa.Array, values: pa.Array | None, is_bag: bool) -> LookupIds:
-    def tensor(column: pa.Array) -> Tensor:
-        array = column.flatten().to_numpy() if is_bag else column.to_numpy()[:, None]
-        return torch.from_numpy(array.copy())  # Arrow's memory is read-only
-
-    lengths = torch.from_numpy(np.diff(ids.offsets)) if is_bag else None
-    return LookupIds(tensor(ids), None if values is None else tensor(values), lengths)
+    @functools.cached_property
+    def _requests(self) -> RequestReader:
+        return RequestReader(self._bundle)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -102,11 +102,13 @@ def write_json(uri: str, content: Any, durable: bool = True) -> None:
     write(uri, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode(), durable)
 
 
-def copy(source: str, target: str) -> None:
-    """Copies a folder's files into another."""
+def copy(source: str, target: str, names: Container[str] | None = None) -> None:
+    """Copies a folder's files, or those with these `names`, into another."""
 
     def copy_file(file: File) -> None:
         name = file.uri.removeprefix(source)
+        if names is not None and name.lstrip("/") not in names:
+            return
         with Source(file.uri) as opened, writing(target + name, durable=False) as out:
             for block in opened.blocks():
                 out.write(block)

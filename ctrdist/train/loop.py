@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ctrdist.config.job import Job
 from ctrdist.dataset.batch import Batch
 from ctrdist.dataset.order import Order
@@ -46,11 +49,17 @@ def training_steps(
             return
 
 
-def evaluate(trainer: Trainer, batches: Iterable[Batch]) -> JobMetrics:
+def evaluate(
+    trainer: Trainer, batches: Iterable[Batch], kept: list[Tensor] | None = None
+) -> JobMetrics:
+    """Adds to `kept` a [3, rows] for each batch: the first task's logits, labels and weights."""
     metrics = JobMetrics(trainer.job, trainer.device)
     with trainer.clock.counting_as("evaluation"):
         for batch in feed(batches, trainer.tables, trainer.clock):
-            metrics.add(trainer.logits(batch), batch.labels, batch.weights)
+            metrics.add(logits := trainer.logits(batch), batch.labels, batch.weights)
+            if kept is not None:
+                weights = logits.new_ones(len(logits)) if batch.weights is None else batch.weights
+                kept.append(torch.stack([logits[:, 0], batch.labels[:, 0], weights]))
         metrics.join_workers()
     return metrics
 

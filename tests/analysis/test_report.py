@@ -4,11 +4,14 @@ import re
 import shutil
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from ctrdist import api
+from ctrdist.analysis.report import page
 from tests.jobs import make_job, make_rows, train, write_csv
+from tests.run.test_update import day
 
 NAME, VALUE = "<script>", "</script><img src=x onerror=console.error(1)>"
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -31,13 +34,13 @@ def report(tmp_path_factory):
     return folder / "report.html"
 
 
-def in_chromium(page, scratch):
+def in_chromium(file, scratch):
     """The page after its scripts, its console's messages, and the URLs that it asked for."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs `chromium` on PATH")
     flags = [*FLAGS.split(), f"--user-data-dir={scratch}", f"--log-net-log={scratch}/net.json"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = subprocess.run([chromium, *flags, "--dump-dom", page], capture_output=True, text=True)
+    shown = subprocess.run([chromium, *flags, "--dump-dom", file], capture_output=True, text=True)
     events = json.loads((scratch / "net.json").read_text())["events"]
     asked = [event.get("params", {}) for event in events]
     urls = [p["url"] for p in asked if p.get("initiator", "not an origin") in ("null", "file://")]
@@ -49,22 +52,53 @@ def test_it_draws_with_no_error_and_no_request_and_names_stay_text(report, tmp_p
     body = re.sub(r"(?s)<script.*?</script>", "", dom)
     assert (messages, urls) == ([], [])
     assert body.count('class="plot-container plotly"') == 8 and "<img" not in body
-    assert 'data-title="Zoom"' in body and 'data-title="Share' not in body
+    assert re.search(r"<h1>&lt;i&gt;\w+ .* with a validation AUC of 0\.\d+ ± 0\.\d+\.</h1>", body)
     for text in (
-        "auc by &lt;script&gt;",
+        "AUC by &lt;script&gt;",
         "&lt;b&gt;young&lt;/b&gt;",
         "&lt;i&gt;deepfm",
         "model.name",
+        "False positive rate",
     ):
         assert f">{text}<" in body
+
+
+def test_runs_on_different_rows_are_not_ranked(tmp_path):
+    rows = make_rows(101, seed=1)
+    files = {"one": rows, "copy": rows, "other": make_rows(101, seed=2)}
+    for name, own in files.items():
+        api.train(
+            make_job(tmp_path, {"data.valid": write_csv(tmp_path / f"{name}.csv", own)}, run=name)
+        )
+    assert "have the same AUC on these rows" in page([f"{tmp_path}/one", f"{tmp_path}/copy"])
+    mixed = page([f"{tmp_path}/one", f"{tmp_path}/other"])
+    assert "<h1>These runs were validated on different rows" in mixed and ">set 2<" in mixed
+
+
+def test_the_chain_of_updates_is_drawn_from_its_last_run_alone(tmp_path):
+    api.train(make_job(tmp_path, {"data.valid": None}, run="0"))
+    results = [
+        api.update(tmp_path / str(n - 1), day(tmp_path, n), tmp_path / str(n)) for n in (1, 2)
+    ]
+    shutil.rmtree(tmp_path / "1")
+    text, aucs = page([f"{tmp_path}/2"]), [result["before"]["auc"] for result in results]
+    assert json.dumps(aucs, separators=",:") in text
+    assert re.search(r'"name":"gained","x":\["1","2"\],"y":\[12,12\]', text)
+
+
+def test_runs_of_the_first_release_are_shown_without_a_paired_test(tmp_path):
+    runs = [
+        shutil.copytree(Path(__file__).parents[1] / "stored/v1/run", tmp_path / n) for n in "ab"
+    ]
+    assert "lack the record for a paired test" in page(list(map(str, runs)))
 
 
 def test_the_browser_check_sees_errors_and_requests(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/x"
-        (page := tmp_path / "bad.html").write_text(f"<img src={url}><script>no()</script>")
-        _, messages, urls = in_chromium(page, tmp_path)
+        (file := tmp_path / "bad.html").write_text(f"<img src={url}><script>no()</script>")
+        _, messages, urls = in_chromium(file, tmp_path)
     assert "no is not defined" in messages[0] and url in urls
 
 

@@ -1,0 +1,114 @@
+"""Compiled loops over all the fields of a request, each with a vocabulary or table of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numba.typed import List
+
+from ctrdist.features.hashing import hashed_ids
+from ctrdist.features.vocabulary import FIRST_ROW, MISSING, UNSEEN
+
+_kernel = numba.njit(cache=True, nogil=True)
+
+
+def array_list(arrays: Sequence[Any], dtype: type, dimensions: int = 1) -> Any:
+    """A list that the kernels can take. It shares the arrays' memory, and ends in an empty one."""
+    views: list[np.ndarray] = [
+        np.asarray(a, dtype).view() for a in (*arrays, np.zeros((0,) * dimensions))
+    ]
+    for view in views:
+        view.flags.writeable = False  # so that all have one type
+    found = _list_of(views[0])
+    for view in views[1:]:
+        _append(found, view)
+    return found
+
+
+# Called from Python, a typed list compiles its methods anew in each process. These are cached.
+@_kernel
+def _list_of(first: np.ndarray) -> Any:
+    found = List()
+    found.append(first)
+    return found
+
+
+@_kernel
+def _append(arrays: Any, array: np.ndarray) -> None:
+    arrays.append(array)
+
+
+@_kernel
+def key_ids(
+    keys: np.ndarray, as_given: np.ndarray, hash_sizes: np.ndarray, vocabularies: Any, rows: Any
+) -> np.ndarray:
+    """[fields, rows] → [fields, rows], as `Encoder.field_ids`."""
+    ids = np.empty(keys.shape, np.int32)
+    for f in range(len(keys)):
+        if hash_sizes[f]:
+            ids[f] = hashed_ids(as_given[f], hash_sizes[f])
+            continue
+        vocabulary, own_rows = vocabularies[f], rows[f]
+        for i in range(keys.shape[1]):
+            if i and as_given[f, i] == as_given[f, i - 1]:
+                ids[f, i] = ids[f, i - 1]
+                continue
+            ids[f, i] = _row(as_given[f, i], vocabulary, own_rows)
+            if ids[f, i] == UNSEEN and keys[f, i] != as_given[f, i]:
+                ids[f, i] = _row(keys[f, i], vocabulary, own_rows)
+    return ids
+
+
+@numba.njit(cache=True, inline="always")
+def _row(key: int, vocabulary: np.ndarray, rows: np.ndarray) -> int:
+    if key == 0:
+        return MISSING
+    place = _count_up_to(vocabulary, key) - 1
+    if place < 0 or vocabulary[place] != key:
+        return UNSEEN
+    return rows[place] if len(rows) else place + FIRST_ROW
+
+
+@numba.njit(cache=True, inline="always")
+def _count_up_to(ordered: np.ndarray, value: Any) -> int:
+    """A binary search without branches, which the CPU would mispredict half of the time."""
+    low, size = 0, len(ordered)
+    while size > 1:
+        half = size >> 1
+        low += half * (ordered[np.uint64(low + half - 1)] <= value)
+        size -= half
+    return low + (size > 0 and ordered[low] <= value)
+
+
+@_kernel
+def bucket_ids(x: np.ndarray, bounds: Any, snaps: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The ids of the first `len(snaps)` fields of `x`, and whether any needs `buckets.snapped`."""
+    ids, near = np.zeros((len(snaps), x.shape[1]), np.int32), False
+    for f in range(len(snaps)):
+        own = bounds[f]
+        for i, value in enumerate(x[f]):
+            if i and value == x[f, i - 1]:
+                ids[f, i] = ids[f, i - 1]
+            elif not np.isnan(value):
+                above = _count_up_to(own, value)
+                ids[f, i] = 1 + above
+                for j in range(max(above - 1, 0), min(above + 1, len(own)) * snaps[f]):
+                    near |= own[j] != value and np.float32(own[j]) == np.float32(value)
+    return ids, near
+
+
+@_kernel
+def gathered(shards: Any, firsts: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+    """Copies table rows as bytes into `out`, [rows, lookups, bytes].
+
+    Lookup i has the ids `ids[i]`, and its table's shards begin at `shards[firsts[i]]`.
+    """
+    for lookup in range(len(ids)):
+        first = shards[firsts[lookup]]
+        for i, row in enumerate(ids[lookup]):
+            if row < len(first):
+                for j in range(out.shape[2]):
+                    out[i, lookup, j] = first[np.uint64(row), j]
+            else:
+                out[i, lookup] = shards[firsts[lookup] + row // len(first)][row % len(first)]

@@ -1,0 +1,55 @@
+"""`ctrdist serve` in a process of its own, on loopback."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+
+@dataclass
+class Served:
+    url: str
+    process: subprocess.Popen
+    log: Path
+    session: requests.Session
+
+    def metrics(self):
+        lines = self.session.get(f"{self.url}/metrics").text.splitlines()
+        return {k: float(v) for k, _, v in (x.rpartition(" ") for x in lines if x[0] != "#")}
+
+    def wait_for(self, outcome, count):
+        while self.metrics()[f'ctrdist_bundle_changes_total{{outcome="{outcome}"}}'] < count:
+            time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def served(bundle, token=None):
+    command = [sys.executable, "-m", "ctrdist", "serve", str(bundle), "--port", "0"]
+    environment = os.environ | ({"CTRDIST_TOKEN": token} if token else {})
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        subprocess.Popen(command, stderr=file, env=environment) as process,
+        requests.Session() as session,
+    ):
+        session.trust_env, log = False, Path(file.name)
+        session.headers.update({"Authorization": f"Bearer {token}"} if token else {})
+        try:
+            while not (found := re.search(r" at (http://\S+)\n", log.read_text())):
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield Served(found[1], process, log, session)
+        finally:
+            process.terminate()
+
+
+def switch(link, target):
+    """As `ln -sfn` and `mv -T` do."""
+    (draft := link.with_name("next")).symlink_to(target)
+    draft.replace(link)
