@@ -57,7 +57,9 @@ def peer(order: dict, device: torch.device) -> peers.Step:
     if kind == "mlp":
         dtype = torch.bfloat16 if order["bf16"] else torch.float32
         return peers.mlp_alone(len(sizes) + peers.NUMBERS, len(batches[0][2]), device, dtype)
-    return peers.plain_torchrec(order["model"], sizes, batches, device, order["bf16"])
+    return peers.plain_torchrec(
+        order["model"], sizes, batches, device, order["bf16"], "tuned" in order
+    )
 
 
 def main() -> None:

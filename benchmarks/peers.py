@@ -30,7 +30,7 @@ def mlp_alone(fields: int, batch: int, device: torch.device, dtype: torch.dtype)
 class PlainModel(nn.Module):
     """One row of 20 holds DeepFM's vector and its first-order weight, as ours does."""
 
-    def __init__(self, name: str, sizes: Sequence[int], bf16: bool) -> None:
+    def __init__(self, name: str, sizes: Sequence[int], bf16: bool, compiled: bool) -> None:
         import torchrec
         from torchrec.modules.crossnet import CrossNet
 
@@ -47,9 +47,13 @@ class PlainModel(nn.Module):
         self.mlp = hidden_layers(fields * DIM + len(self.pairs[0]) * (name == "ipnn"))
         self.cross = CrossNet(fields * DIM, 3) if name == "dcnv2" else None
         self.out = nn.Linear(WIDTHS[-1] + fields * DIM * (name == "dcnv2"), 1)
+        self.run_head = torch.compile(PlainModel.head) if compiled else PlainModel.head
 
     def forward(self, ids: object, numbers: Tensor) -> Tensor:
         pooled = self.tables(ids).values().view(len(numbers), -1, self.width)
+        return self.run_head(self, pooled, numbers)
+
+    def head(self, pooled: Tensor, numbers: Tensor) -> Tensor:
         rows = torch.cat([pooled, numbers.unsqueeze(2) * self.numeric], 1)
         e, shallow = rows[:, :, :DIM], 0
         if self.name == "deepfm":
@@ -108,9 +112,14 @@ def padded_din(
 
 
 def plain_torchrec(
-    name: str, sizes: Sequence[int], batches: Sequence[Rows], device: torch.device, bf16: bool
+    name: str,
+    sizes: Sequence[int],
+    batches: Sequence[Rows],
+    device: torch.device,
+    bf16: bool,
+    tuned: bool,
 ) -> Step:
-    """Its batches are on the device already."""
+    """Its batches are on the device already. `tuned` compiles the head, and fuses Adam."""
     import torchrec
 
     keys = [f"f{i}" for i in range(len(sizes))]
@@ -119,11 +128,17 @@ def plain_torchrec(
         (torchrec.KeyedJaggedTensor(keys, ids.flatten(), lengths=lengths), numbers, labels)
         for ids, numbers, labels in itertools.cycle([[p.to(device) for p in b] for b in batches])
     )
-    return _training(PlainModel(name, sizes, bf16), len(sizes), device, data)
+    return _training(PlainModel(name, sizes, bf16, tuned), len(sizes), device, data, tuned)
 
 
-def _training(plain: nn.Module, tables: int, device: torch.device, data: Iterator[tuple]) -> Step:
-    """Eager, with fused row-wise Adagrad and Adam. `data` gives the inputs, then the labels."""
+def _training(
+    plain: nn.Module,
+    tables: int,
+    device: torch.device,
+    data: Iterator[tuple],
+    fused_adam: bool = False,
+) -> Step:
+    """With fused row-wise Adagrad and Adam. `data` gives the inputs, then the labels."""
     import torchrec
     from torchrec.distributed import DistributedModelParallel
     from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
@@ -137,7 +152,7 @@ def _training(plain: nn.Module, tables: int, device: torch.device, data: Iterato
     plan = planner.collective_plan(plain)
     model = DistributedModelParallel(plain, device=device, plan=plan)
     dense = [p for key, p in plain.named_parameters() if not key.startswith("tables.")]
-    optimizer = torch.optim.Adam(dense)
+    optimizer = torch.optim.Adam(dense, fused=fused_adam or None)
 
     def step() -> None:
         *inputs, labels = next(data)

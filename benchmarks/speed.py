@@ -33,6 +33,8 @@ from ctrdist.train.runtime import uses_bf16
 Measure = Callable[[], float]
 Rates = dict[str, list[float]]
 OURS, END_TO_END = "ctrdist, the step", "ctrdist train, from Parquet"
+TUNED = "TorchRec, tuned"
+"""With our precision and allocator settings, a compiled head and fused Adam."""
 
 
 @contextlib.contextmanager
@@ -107,14 +109,10 @@ def against_peers(model: str, launch: Launch, options: argparse.Namespace) -> Ra
     batches, reference = stored_batches(launch), model == "deepfm"
     contenders = {
         OURS: ours(batch, [CORES], f"model.name={model}"),
-        "TorchRec, fp32": peer("torchrec", bf16=False),
+        TUNED: peer("torchrec", bf16=bf16, tuned=True, our_allocator=True),
+        "TorchRec, eager in fp32": peer("torchrec", bf16=False),
     }
-    if bf16:
-        contenders["TorchRec, bf16 MLP"] = peer("torchrec", bf16=True)
     if reference:
-        contenders["TorchRec, with our precision and allocator"] = peer(
-            "torchrec", bf16=bf16, our_allocator=True
-        )
         contenders["the MLP alone"] = peer("mlp", bf16=bf16, our_allocator=True)
     if reference and options.deepctr:
         contenders["DeepCTR-Torch"] = peer("deepctr", python=options.deepctr)
@@ -196,6 +194,8 @@ def main() -> None:
             ratio = median(values) / median(next(iter(rates.values())))
             rows.append([name, workload.spread(values), f"{ratio:.0%}", f"{1 / ratio:.2f}×"])
         print(f"\n{aligned(rows)}" if rates else "")
+        if END_TO_END in rates:
+            print(f"{END_TO_END}: {median(rates[END_TO_END]) / median(rates[TUNED]):.2f}× {TUNED}")
     if not options.steps_only:
         print(f"\none data worker: {workload.spread(reader(launch))} rows/s")
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import statistics
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,10 +19,20 @@ from ctrdist.config.load import load_job
 CORES = sorted(os.sched_getaffinity(0))
 RECIPE = str(recipes.folder() / "criteo/reference.yaml")
 ROWS = 3_000_000
+RELEASE = "c3ed521"
 
 
 def folder() -> str:
     os.makedirs(path := storage.absolute("runs/benchmarks"), exist_ok=True)
+    return path
+
+
+def released() -> str:
+    """A copy of the last release, from git, which runs on the same installed packages."""
+    if not os.path.exists(path := f"{folder()}/{RELEASE}"):
+        archive = ["git", "-C", str(Path(__file__).parents[1]), "archive", f"--prefix={RELEASE}/"]
+        packed = subprocess.run([*archive, RELEASE], check=True, capture_output=True).stdout
+        subprocess.run(["tar", "-x", "-C", folder()], input=packed, check=True)
     return path
 
 

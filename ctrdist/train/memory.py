@@ -64,7 +64,7 @@ def reserved_bytes(job: Job, layout: Layout, machines: Machines) -> Reserved:
     elif cuda and job.train.compile is not False:
         peak *= 2  # CUDA graphs keep their memory while evaluation or a short batch runs eagerly
     gradients = 2 * (weights + replicated)  # the last step's, and the all-reduce's buffer
-    backup = saved if cuda and job.train.optimizer != "adam" else 0  # see `masked_step`
+    backup = saved if cuda and job.train.optimizer != "adam" else 0  # see `dense_step`
     return Reserved(weights * state + gradients + backup + peak + CUDA_BYTES * cuda, saved)
 
 

@@ -49,12 +49,45 @@ def dense_optimizer(
 
 
 @torch.no_grad()
-def masked_step(optimizer: torch.optim.Optimizer, is_finite: Tensor) -> None:
-    """Steps, but changes nothing unless `is_finite`, and never reads that flag on the host."""
-    if isinstance(optimizer, torch.optim.Adam):  # its fused kernel takes the flag itself
-        optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+def dense_step(optimizer: torch.optim.Optimizer, lr_scale: float, mask: Tensor | None) -> None:
+    """Steps, but changes nothing if `mask` is false, and never reads that flag on the host."""
+    for group in optimizer.param_groups:
+        group["lr"] = group["full_lr"] * lr_scale
+    if isinstance(optimizer, torch.optim.Adam):
+        _adam_step(optimizer, None if mask is None else (~mask).float())
+    elif mask is None:
         optimizer.step()
-        return
+    else:
+        _undoable_step(optimizer, mask)
+
+
+def _adam_step(optimizer: torch.optim.Adam, skip: Tensor | None) -> None:
+    """The kernels of `optimizer.step()`, without its Python, which costs the host 0.3 ms."""
+    states = [[optimizer.state[p] for p in group["params"]] for group in optimizer.param_groups]
+    steps = [state["step"] for own in states for state in own]
+    torch._foreach_add_(steps, 1)
+    for group, own in zip(optimizer.param_groups, states, strict=True):
+        torch._fused_adam_(
+            group["params"],
+            [parameter.grad for parameter in group["params"]],
+            [state["exp_avg"] for state in own],
+            [state["exp_avg_sq"] for state in own],
+            [],
+            [state["step"] for state in own],
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+            found_inf=skip,
+        )
+    if skip is not None:
+        torch._foreach_sub_(steps, [skip] * len(steps))
+
+
+def _undoable_step(optimizer: torch.optim.Optimizer, is_finite: Tensor) -> None:
     live = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     # Adagrad and RMSprop keep `step` on the host, and their updates don't depend on it.
     live += [t for state in optimizer.state.values() for key, t in state.items() if key != "step"]

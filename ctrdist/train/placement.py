@@ -117,6 +117,12 @@ def lr_factor(job: Job, width: int) -> float:
     return math.sqrt(width / padded(width)) if corrects else 1.0
 
 
+def has_fixed_sizes(job: Job, layout: Layout) -> bool:
+    """Whether whole tables can use `FixedExchange`. Fused Adam would move its padding's row."""
+    single = not any(lookup.is_bag or lookup.is_sequence for lookup in layout.lookups)
+    return single and not layout.valued and job.tables.optimizer != "adam"
+
+
 def shared_plan(
     job: Job, layout: Layout, widths: dict[str, int], workers: Sequence[Worker]
 ) -> Plan:

@@ -1,5 +1,7 @@
 """One step of training, the same on CPU and CUDA and for any number of workers."""
 
+import functools
+import math
 import socket
 from collections.abc import Sequence
 
@@ -12,9 +14,11 @@ from ctrdist.features.layout import Layout
 from ctrdist.model.network import Network
 from ctrdist.model.positions import Jagged
 from ctrdist.train import runtime
+from ctrdist.train.bucket import Bucket
 from ctrdist.train.clock import Clock
+from ctrdist.train.exchange import Groups
 from ctrdist.train.feed import DeviceBatch
-from ctrdist.train.optimizers import dense_optimizer, masked_step
+from ctrdist.train.optimizers import dense_optimizer, dense_step
 from ctrdist.train.shard import Part, Shard, replicated_shard
 from ctrdist.train.tables import ShardedTables
 
@@ -54,6 +58,10 @@ class Trainer:
         self._task_weights = torch.tensor([o.weight for o in job.objectives], device=device)
         self._parameters = [p for p in self.network.parameters() if p.requires_grad]
         self._running_stats = [b for b in self.network.buffers() if b.is_floating_point()]
+        self._bucket = Bucket(self._parameters, self._running_stats)
+        # Turning a Python number into a tensor on a GPU takes a kernel or a wait, so they are kept.
+        self._constant = functools.cache(lambda x: torch.full((), float(x), device=device))
+        self._zero, self._if_finite = self._constant(0), torch.arange(4, device=device) < 3
         cuda = device.type == "cuda"
         self._generator = (
             torch.cuda.default_generators[device.index] if cuda else torch.default_generator
@@ -69,40 +77,46 @@ class Trainer:
         self.tables.set_lr_scale(lr_scale)
         self.tables.set_steps_taken(number)
         self._generator.manual_seed(hash((self.job.train.seed, number, self.rank)))
-        looked_up = self._look_up(batch)
+        looked_up = self.tables.look_up(batch.ids, self.clock)
         statistics = [statistic.clone() for statistic in self._running_stats]
         sums, dense, sparse = self._gradients(batch, looked_up, batch_rows)
         self.clock.lap("dense")
-        sums, dense, averaged = self._all_reduce(sums, dense, len(batch.labels) / batch_rows)
-        norm = (torch.nn.utils.get_total_norm(dense).square() + sums[3] / self.world**2).sqrt()
-        is_finite = (norm + sums[0]).isfinite()
-        for live, new, old in zip(self._running_stats, averaged, statistics, strict=True):
-            live.copy_(torch.where(is_finite, new, old))
-        self.totals[:3] += torch.where(is_finite, sums[:3], 0)
-        self.totals[3] += ~is_finite * sums[2]
+        reducing = self._bucket.start_all_reduce(sums, dense, len(batch.labels) / batch_rows)
+        self.tables.send_gradients(sparse)
+        if reducing:
+            reducing.wait()
         self.clock.lap("exchange")
-        if self._masked:
-            sparse = [torch.where(is_finite, gradient, 0) for gradient in sparse]
-        elif not is_finite:
-            return
-        if limit := self.job.train.clip_norm:
-            torch._foreach_mul_(dense + sparse, torch.where(norm > limit, limit / norm, 1))
-        self.tables.update(looked_up, dict(zip(looked_up, sparse, strict=True)), is_finite)
-        self.clock.lap("lookup")
-        for parameter, gradient in zip(self._parameters, dense, strict=True):
-            parameter.grad = gradient.contiguous()
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["full_lr"] * lr_scale
-        if self._masked:
-            masked_step(self.optimizer, is_finite)
+        loss, _, _, _, sparse_square, *_ = self._bucket.each_sum
+        square = torch.dot(self._bucket.gradients, self._bucket.gradients) + sparse_square
+        is_finite = square + loss.abs() < math.inf
+        for live, new, old in zip(
+            self._running_stats, self._bucket.statistics, statistics, strict=True
+        ):
+            torch.where(is_finite, new, old, out=live)
+        self.totals += torch.where(is_finite == self._if_finite, self._bucket.sums[:4], self._zero)
+        if self._masked or is_finite:
+            self._update(square, is_finite, lr_scale)
         else:
-            self.optimizer.step()
+            self.tables.drop_gradients()
+
+    def _update(self, square: Tensor, is_finite: Tensor, lr_scale: float) -> None:
+        """`square` is the squared norm of all gradients."""
+        if limit := self.job.train.clip_norm:
+            self._bucket.gradients.mul_(factor := (limit / square.sqrt()).clamp(max=1))
+
+        def adjust(gradient: Tensor) -> Tensor:
+            gradient = gradient * factor if limit else gradient
+            return torch.where(is_finite, gradient, self._zero) if self._masked else gradient
+
+        self.tables.update(adjust, is_finite)
+        self.clock.lap("lookup")
+        dense_step(self.optimizer, lr_scale, is_finite if self._masked else None)
         self.clock.lap("dense")
 
     @torch.no_grad()
     def logits(self, batch: DeviceBatch) -> Tensor:
         """[rows, tasks], in fp32, for this worker's rows without their padding."""
-        looked_up, logits = self.tables.decay.true_values(self._look_up(batch)), batch.labels
+        looked_up, logits = self.tables.look_up(batch.ids, self.clock), batch.labels
         if len(batch.labels):
             self.network.eval()
             logits = self.network(batch.dense_features, self._head_inputs(batch, looked_up))
@@ -131,13 +145,6 @@ class Trainer:
                 )
         return [*found, *tables, replicated_shard(Part.TOTALS.tensor(), self.totals)]
 
-    def _look_up(self, batch: DeviceBatch) -> dict[str, Tensor]:
-        pending = self.tables.look_up(batch.contexts, batch.ids)
-        self.clock.lap("lookup")
-        looked_up = self.tables.in_groups(pending, batch.bag_counts)
-        self.clock.lap("exchange")
-        return looked_up
-
     def _head_inputs(self, batch: DeviceBatch, looked_up: dict[str, Tensor]) -> dict[str, Tensor]:
         """Drops the padding rows, and pools the histories.
 
@@ -146,9 +153,12 @@ class Trainer:
         layout, real = self.tables.layout, len(batch.labels)
         padded = [group for group in layout.groups if len(looked_up[group]) > real]
         groups = looked_up | {group: looked_up[group][:real] for group in padded}
+        if not layout.histories:
+            return groups
         each = zip(layout.histories, batch.history_lengths, strict=True)
         positions = [Jagged(lengths, batch.bag_counts[h.lookups[0]]) for h, lengths in each]
-        return self.network.inputs.pool_histories(groups, positions) if positions else groups
+        with torch.autocast(self.device.type, torch.bfloat16, self.bf16 and self.network.training):
+            return self.network.inputs.pool_histories(groups, positions)
 
     def _loss(
         self,
@@ -167,60 +177,33 @@ class Trainer:
         return (losses if weights is None else losses * weights[:, None]).sum()
 
     def _gradients(
-        self, batch: DeviceBatch, looked_up: dict[str, Tensor], batch_rows: int
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Returns four sums, the head's gradients and the looked-up embeddings' gradients.
+        self, batch: DeviceBatch, looked_up: Groups, batch_rows: int
+    ) -> tuple[list[Tensor], list[Tensor], Groups]:
+        """Returns sums, and the gradients of the head and of the embeddings, for this rank's part
+        of the batch's mean loss.
 
-        The backward pass stops at the embeddings, because a fused table is updated as soon as a
-        gradient reaches it. The sums are the loss, the row weights, the row count and, for
-        clipping, the squared norm of the embeddings' gradients.
+        The sums are those of `totals`, and for clipping the squared norm of the embeddings'
+        gradients.
         """
-        real = len(batch.labels)
-        values = self.tables.decay.true_values({g: x.detach() for g, x in looked_up.items()})
-        leaves = [part.requires_grad_() for part in values.values()]
-        wanted = [*self._parameters, *leaves]
-        sums = torch.zeros(4, device=self.device)
+        real, count = len(batch.labels), len(self._parameters)
+        wanted = [*self._parameters, *(part.requires_grad_() for part in looked_up.values())]
         if real:
-            padded = real < len(leaves[0])
-            with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-                vectors = self._head_inputs(batch, values)
-            inputs = batch.dense_features, vectors
+            inputs = self.last_inputs = batch.dense_features, self._head_inputs(batch, looked_up)
             # The loss is compiled for one shape: this rank's rows of a full batch, which may be
             # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
-            usual_shape = not padded or batch_rows == self.job.train.batch_size
+            usual_shape = real == len(wanted[count]) or batch_rows == self.job.train.batch_size
             if self.compiled:
                 torch.compiler.cudagraph_mark_step_begin()
             loss = (self._fast_loss if usual_shape else self._loss)(
                 batch.labels, batch.weights, *inputs
             )
-            sums[0] = loss.detach()
-            sums[1:3].fill_(real)  # assigning a Python number to one element waits for the GPU
-            if batch.weights is not None:
-                sums[1] = batch.weights.sum()
-            scaled = loss * (self.world / batch_rows)
-            gradients = list(torch.autograd.grad(scaled, wanted, materialize_grads=True))
-            self.last_inputs = inputs
+            scale = self._constant(1 / batch_rows)
+            gradients = list(torch.autograd.grad(loss, wanted, scale, materialize_grads=True))
         else:
-            gradients = [torch.zeros_like(tensor) for tensor in wanted]
-        dense = gradients[: -len(leaves)]
-        sparse = [gradient.contiguous() for gradient in gradients[-len(leaves) :]]
+            loss, gradients = self._zero, [torch.zeros_like(tensor) for tensor in wanted]
+        rows = self._constant(real)
+        sums = [loss.detach(), rows if batch.weights is None else batch.weights.sum(), rows, rows]
+        sparse = [gradient.contiguous() for gradient in gradients[count:]]
         if self.job.train.clip_norm:
-            sums[3] = torch.nn.utils.get_total_norm(sparse).square()
-        return sums, dense, sparse
-
-    def _all_reduce(
-        self, sums: Tensor, dense: list[Tensor], share: float
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """One all-reduce adds up the sums, and averages the gradients and batch norm statistics.
-
-        `share` is this rank's fraction of the batch's rows, which weights its statistics.
-        """
-        if self.world == 1:
-            return sums, [gradient.contiguous() for gradient in dense], self._running_stats
-        parts = [sums, *dense, *(statistic * share for statistic in self._running_stats)]
-        flat = torch.cat([part.flatten() for part in parts])
-        flat[len(sums) : len(sums) + sum(gradient.numel() for gradient in dense)] /= self.world
-        dist.all_reduce(flat)
-        pieces = flat.split([part.numel() for part in parts])
-        sums, *rest = (piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True))
-        return sums, rest[: len(dense)], rest[len(dense) :]
+            sums.append(torch.nn.utils.get_total_norm(sparse).square())
+        return sums, gradients[:count], dict(zip(looked_up, sparse, strict=True))

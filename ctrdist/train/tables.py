@@ -2,30 +2,28 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from fbgemm_gpu.permute_pooled_embedding_modules import PermutePooledEmbeddings
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
-from torchrec import KeyedTensor
-from torchrec.distributed.types import (
-    CommOp,
-    NoOpQuantizedCommCodec,
-    QuantizedCommCodecs,
-    ShardingEnv,
-)
+from torchrec.distributed.types import ShardingEnv
 
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.train import first_values, torchrec_internals
+from ctrdist.train.clock import Clock
 from ctrdist.train.decay import SMALLEST_SCALE, Decay, Scales
+from ctrdist.train.exchange import Exchange, Groups, Ids
+from ctrdist.train.fixed_exchange import FixedExchange
+from ctrdist.train.jagged_exchange import JaggedExchange, bf16_codecs
 from ctrdist.train.machines import machines_of, this_worker
-from ctrdist.train.placement import collection, lr_factor, shared_plan
+from ctrdist.train.memory import padded
+from ctrdist.train.placement import collection, has_fixed_sizes, lr_factor, shared_plan
 from ctrdist.train.routing import Routing
 from ctrdist.train.shard import Part, Shard, replicated_shard
 
@@ -36,26 +34,6 @@ _FUSED = {
     "adam": EmbOptimType.ADAM,
 }
 _MAX_INIT_THREADS = 32
-Groups = dict[str, Tensor]
-
-
-class _Codec(NoOpQuantizedCommCodec):
-    """Casts to bf16 for the all-to-all, and optionally back.
-
-    FBGEMM's own codec makes more passes over the tensor.
-    """
-
-    def __init__(self, received: torch.dtype | None) -> None:
-        self.sent, self.received = torch.bfloat16, received
-
-    def encode(self, tensor: Tensor, ctx: Any = None) -> Tensor:
-        return tensor.to(self.sent)
-
-    def decode(self, tensor: Tensor, ctx: Any = None) -> Tensor:
-        return tensor.to(self.received or tensor.dtype)
-
-    def quantized_dtype(self) -> torch.dtype:
-        return self.sent
 
 
 class ShardedTables:
@@ -78,9 +56,7 @@ class ShardedTables:
         """The node of each rank."""
         self.machines, self.plan = machines_of(workers), shared_plan(job, layout, widths, workers)
         self._cores = max(len(os.sched_getaffinity(0)) // self.nodes.count(node), 1)
-        self._codec = _Codec(None)  # vectors stay in bf16 until `in_groups`
-        codecs = QuantizedCommCodecs(self._codec, _Codec(torch.float32))
-        exchanges = (CommOp.POOLED_EMBEDDINGS_ALL_TO_ALL, CommOp.POOLED_EMBEDDINGS_REDUCE_SCATTER)
+        codecs = bf16_codecs() if bf16 and len(workers) > 1 else None
         self.routing = Routing(layout)
         self.collections = [
             torchrec_internals.sharded_collection(
@@ -93,7 +69,7 @@ class ShardedTables:
                     "eps": 1e-8,
                 },
                 device,
-                {op.name: codecs for op in exchanges} if bf16 and len(workers) > 1 else None,
+                codecs,
                 per_node=self.machines.per_node,
                 # The watchdog fires first.
                 timeout=timedelta(seconds=job.resources.timeout_seconds + 60),
@@ -111,12 +87,13 @@ class ShardedTables:
         }
         """The replicated tables, for the dense optimizer. They alias the kernels' weights."""
         self.decay = Decay(job.tables, layout, device)
-        if not layout.histories:
-            dims = torchrec_internals.output_widths(self.collections[0])
-            self._by_group = [f"f{i}" for own in layout.groups.values() for i in own]
-            order = [list(dims).index(key) for key in self._by_group]
-            self._permute = PermutePooledEmbeddings(list(dims.values()), order, device)
-            self._shapes = {g: (len(own), dims[f"f{own[0]}"]) for g, own in layout.groups.items()}
+        whole = all(t.sharding in ("table_wise", "data_parallel") for t in self.plan.tables)
+        self.exchange: Exchange
+        if whole and has_fixed_sizes(job, layout):
+            floats = [padded(widths[lookup.table]) for lookup in layout.lookups]
+            self.exchange = FixedExchange(layout, floats, kernels, device, bf16)
+        else:
+            self.exchange = JaggedExchange(self.routing, self.collections, codecs, device)
 
     def initialise(
         self,
@@ -145,45 +122,11 @@ class ShardedTables:
                 for block in shard.tensor.split(first_values.BLOCK_ROWS):
                     block.masked_fill_(block == 0, start)
 
-    def look_up(self, contexts: Sequence[Any], ids: Sequence[Any]) -> list[Any]:
-        """Pools the ids that this rank received, and starts the all-to-alls of the vectors.
-
-        In evaluation, the vectors are always sent in fp32.
-        """
-        self._codec.sent = torch.bfloat16 if torch.is_grad_enabled() else torch.float32
-        each = zip(self.collections, contexts, ids, strict=True)
-        return [own.compute_and_output_dist(context, keyed) for own, context, keyed in each]
-
-    def in_groups(self, pending: Sequence[Any], bag_counts: Sequence[int]) -> dict[str, Tensor]:
-        """Waits for the vectors, and gives one [rows, lookups, padded width] tensor per group.
-
-        A sequence's is [positions, padded width].
-        """
-        outputs = [vectors.wait() for vectors in pending]
-        if not self.layout.histories:
-            return self._permuted_groups(*outputs)
-        looked_up: dict[int, Tensor] = {}
-        for keys, output in zip(self.routing.collections, outputs, strict=True):
-            columns = output.values().float().split(output.length_per_key(), 1)
-            for key, bags in zip(output.keys(), columns, strict=True):
-                counts = [bag_counts[i] for i in keys[key]]
-                looked_up |= zip(
-                    keys[key], bags.split([*counts, len(bags) - sum(counts)]), strict=False
-                )
-        groups = self.layout.groups.items()
-        found = {group: torch.stack([looked_up[i] for i in own], 1) for group, own in groups}
-        lookups = enumerate(self.layout.lookups)
-        return found | {lookup.group: looked_up[i] for i, lookup in lookups if lookup.is_sequence}
-
-    def _permuted_groups(self, pooled: KeyedTensor) -> dict[str, Tensor]:
-        """TorchRec orders the lookups by the sharding plan. Without sequences, at most one kernel
-        puts them in the order of the groups."""
-        in_order = pooled.keys() == self._by_group
-        values = (pooled.values() if in_order else self._permute(pooled.values())).float()
-        sizes = [lookups * width for lookups, width in self._shapes.values()]
-        parts = values.split(sizes, 1) if len(sizes) > 1 else [values]
-        pairs = zip(self._shapes.items(), parts, strict=True)
-        return {group: part.unflatten(1, shape) for (group, shape), part in pairs}
+    def look_up(self, ids: Ids, clock: Clock) -> Groups:
+        """The true values (see `Decay`) of this rank's embeddings."""
+        vectors = self.decay.true_values(self.exchange.look_up(ids, clock))
+        clock.lap("exchange")
+        return vectors
 
     def set_lr_scale(self, scale: float) -> None:
         """Call this before the lookup, because the fused kernels read their learning rate there."""
@@ -201,16 +144,20 @@ class ShardedTables:
         for kernel in self._fused if self.job.tables.optimizer == "adam" else ():
             kernel.set_step(steps)
 
-    def update(self, looked_up: Groups, gradients: Groups, is_finite: Tensor) -> None:
-        """Updates the sharded tables, and all-reduces the replicated ones' mean `grad`.
+    def send_gradients(self, gradients: Groups) -> None:
+        """Starts the gradients of the last lookup on their way. They change nothing yet."""
+        self.exchange.send_gradients(self.decay.kernel_gradients(gradients))
 
-        `gradients` are those of the true values (see `Decay`).
-        """
-        gradients = self.decay.kernel_gradients(gradients)
-        torch.autograd.backward(list(looked_up.values()), list(gradients.values()))
+    def drop_gradients(self) -> None:
+        self.exchange.apply_gradients(None)
+
+    def update(self, adjust: Callable[[Tensor], Tensor], is_finite: Tensor) -> None:
+        """Updates the sharded tables with `adjust(gradients)`, summed over the ranks, and
+        all-reduces the replicated ones' `grad`."""
+        self.exchange.apply_gradients(adjust)
         self.decay.after_step(self._lr, is_finite)
         for kernel in self._dense:
-            dist.all_reduce(flat := kernel.take_gradient().div_(dist.get_world_size()))
+            dist.all_reduce(flat := kernel.take_gradient())
             weights = [self.replicated[self._names[table.name]] for table in kernel.tables]
             for weight, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
                 weight.grad = part.view_as(weight)

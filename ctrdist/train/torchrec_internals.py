@@ -4,6 +4,7 @@ Written for TorchRec 1.6.1 and 1.8, with FBGEMM 1.6 and 1.8 and torch 2.11 and 2
 `tests/train/test_torchrec_internals.py` fails when one of them moves.
 """
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchrec.distributed import comm, embeddingbag
+from torchrec.distributed import comm, comm_ops, embeddingbag
 from torchrec.distributed.batched_embedding_kernel import (
     BatchedDenseEmbeddingBag,
     BatchedFusedEmbeddingBag,
@@ -72,6 +73,11 @@ def sharded_collection(*arguments: Any, per_node: int, timeout: timedelta) -> An
     return collection
 
 
+def summing_gradients() -> contextlib.AbstractContextManager[None]:
+    """By default, TorchRec's backward pass divides the gradients by the size of a process group."""
+    return process.attribute(comm_ops, "GRADIENT_DIVISION", False)
+
+
 def output_widths(collection: Any) -> dict[str, int]:
     """The padded width of each lookup, in the order of the collection's output."""
     return dict(zip(collection._embedding_names, collection._embedding_dims, strict=True))
@@ -96,6 +102,8 @@ class Kernel:
         self.fused = isinstance(kernel, BatchedFusedEmbeddingBag)
         """Whether it holds sharded tables with a fused optimizer, or else replicated tables."""
         self.module = kernel.emb_module
+        self.lookups = [int(key.removeprefix("f")) for key in kernel.config.feature_names()]
+        """The lookup that names each key, in the order of the module's input and output."""
         pairs = zip(kernel.config.embedding_tables, kernel.split_embedding_weights(), strict=True)
         self.tables = [
             LocalTable(

@@ -78,7 +78,8 @@ def look_up(batch, layout, weights, rows):
 
     Histories are padded here, where the trainer keeps them jagged.
     """
-    lengths, looked_up, used = batch.lengths.reshape(len(layout.lookups), -1), [], {}
+    lengths = np.ones_like(batch.ids) if batch.lengths is None else batch.lengths
+    lengths, looked_up, used = lengths.reshape(len(layout.lookups), -1), [], {}
     factors = np.ones(len(batch.ids), "f") if batch.values is None else batch.values
     ids, values = (
         iter(torch.tensor(x).split(lengths.ravel().tolist())) for x in (batch.ids, factors)

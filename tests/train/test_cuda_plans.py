@@ -83,9 +83,7 @@ def test_a_load_is_not_hidden_by_the_cache_of_a_host_memory_table(tmp_path):
         batches = list(read_ahead(launch.reading(0, 1, range(1))))
         largest = []
         for batch in feed(batches * 2, tables, Clock(device())):
-            largest.append(
-                tables.look_up(batch.contexts, batch.ids)[0].wait().values().abs().max().item()
-            )
+            largest.append(tables.look_up(batch.ids, Clock(device()))["fields"].abs().max().item())
             for shard in tables.shards():
                 shard.tensor.zero_()
         return largest

@@ -17,6 +17,7 @@ from tests.rankers import ranker_job
 from tests.ranks import CUDA, TWO, device, on_ranks
 
 aten = torch.ops.aten
+CARD = 8 * 10**9
 HOST_COUNTERS = (
     "/fbgemm_gpu/split_table_batched_embeddings_ops_training.py",
     "/optim/optimizer.py",
@@ -75,7 +76,7 @@ def syncs_in_steps(job, layout, batches, gpu_bytes):
     return found
 
 
-def syncs_by_variant(folder, variants, world, gpu_bytes=8 * 10**9, make_job=make_job):
+def syncs_by_variant(folder, variants, world, gpu_bytes=CARD, make_job=make_job):
     common = {
         "model.mlp": {"batch_norm": True, "dropout": 0.1},
         "train": {"batch_size": 33, "clip_norm": 1, "precision": "bf16"},

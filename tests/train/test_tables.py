@@ -53,9 +53,9 @@ def one_step(folder, world, sharding, features, start, bags, values=None):
             shard.tensor.copy_(start[place])
         (batch,) = feed(pack(own, encoder.layout, [len(own)], share), tables, Clock(device()))
         tables.set_lr_scale(1)
-        (pooled,) = tables.in_groups(tables.look_up(batch.contexts, batch.ids), []).values()
-        gradient = torch.full_like(pooled, world / len(bags))
-        tables.update({"fields": pooled}, {"fields": gradient}, torch.tensor(True))
+        (pooled,) = tables.look_up(batch.ids, Clock(device())).values()
+        tables.send_gradients({"fields": torch.full_like(pooled, 1 / len(bags))})
+        tables.update(lambda gradient: gradient, torch.tensor(True))
         return pooled.detach().cpu()[: len(own)], [(s.name, p, s.tensor.cpu()) for s, p in places]
 
     pooled, shards = zip(*on_ranks(world, step), strict=True)

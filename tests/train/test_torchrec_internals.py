@@ -39,10 +39,11 @@ def test_the_private_apis_are_where_they_were(tmp_path):
             ("t0", (14, 8), 7 * dist.get_rank()),
             ("t1", (23, 8), 12 * dist.get_rank()),
         ]
+        assert (fused.lookups, dense.lookups) == ([0, 1], [2, 3])
         fused.set_step(41)
         reading = launch.reading(dist.get_rank(), TWO, range(1))
         (batch,) = feed(read_ahead(reading), trainer.tables, trainer.clock)
-        trainer.tables.look_up(batch.contexts, batch.ids)[0].wait().values().sum().backward()
+        collection.compute_and_output_dist(*batch.ids.parts).wait().values().sum().backward()
         assert fused.module.iter.item() == fused.module.iter_cpu.item() == 42
         assert dense.take_gradient().shape == ((4 + 11) * 8,) and dense.take_gradient() is None
 

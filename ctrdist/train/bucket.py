@@ -1,0 +1,47 @@
+"""One flat buffer for all that a step adds up over the ranks, so that it takes one all-reduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_SUMS = 8
+"""Room for the step's sums. It also keeps the gradients aligned for vector instructions."""
+
+
+class Bucket:
+    """Holds sums, the head's gradients and batch norm's statistics. Each `grad` is a view of it."""
+
+    def __init__(self, parameters: Sequence[Tensor], statistics: Sequence[Tensor]) -> None:
+        self._flat = parameters[0].new_zeros(
+            _SUMS + sum(t.numel() for t in (*parameters, *statistics))
+        )
+        sizes = [sum(tensor.numel() for tensor in own) for own in (parameters, statistics)]
+        self.sums, self.gradients, self._statistics = self._flat.split([_SUMS, *sizes])
+        self.each_sum = self.sums.unbind()
+        self.statistics = _views(self._statistics, statistics)
+        self._grads, self._live = _views(self.gradients, parameters), list(statistics)
+        for parameter, view in zip(parameters, self._grads, strict=True):
+            parameter.grad = view
+
+    def start_all_reduce(
+        self, sums: Sequence[Tensor], gradients: Sequence[Tensor], share: float
+    ) -> Any:
+        """Returns the work to wait for, or None on one rank.
+
+        `share` is this rank's fraction of the batch's rows, which weights its statistics.
+        """
+        targets = [*self.each_sum[: len(sums)], *self._grads, *self.statistics]
+        torch._foreach_copy_(targets, [*sums, *(g.contiguous() for g in gradients), *self._live])
+        if dist.get_world_size() == 1:
+            return None
+        if self._live:
+            self._statistics.mul_(share)
+        return dist.all_reduce(self._flat, async_op=True)
+
+
+def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like]) if like else ()
+    return [part.view_as(tensor) for part, tensor in zip(parts, like, strict=True)]
