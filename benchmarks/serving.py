@@ -1,4 +1,4 @@
-"""The predictor on the reference model: rows/s from raw TSV beside training's, and its latency.
+"""The predictor on the reference model: rows/s from raw TSV beside training's.
 
 python -m benchmarks.serving
 """
@@ -7,11 +7,8 @@ import tempfile
 import time
 from statistics import median
 
-from pyarrow import csv
-
 from benchmarks import speed, workload
 from ctrdist import api, storage
-from ctrdist.export import Predictor
 from tests.jobs import train
 
 
@@ -34,17 +31,6 @@ def main() -> None:
         print(
             f"ratio: {median(rates['predict, from TSV']) / median(rates['the training step']):.2f}"
         )
-
-        options = csv.ReadOptions(column_names=job.data.columns), csv.ParseOptions(delimiter="\t")
-        predictor, table = Predictor(bundle), csv.open_csv(raw, *options).read_next_batch()
-        for size in (1, 500):
-            for form, rows in (("Arrow", table[:size]), ("dicts", table[:size].to_pylist())):
-                times = []
-                for _ in range(220):
-                    start = time.perf_counter()
-                    predictor.predict(rows)
-                    times.append(1000 * (time.perf_counter() - start))
-                print(f"{size} as {form}: {workload.spread(times[20:], '.1f')} ms")
 
 
 if __name__ == "__main__":

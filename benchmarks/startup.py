@@ -1,19 +1,21 @@
-"""How long one worker takes to its first step, against importing torch and TorchRec.
+"""The time from `ctrdist train` to the end of its first step, against the last release.
 
     python -m benchmarks.startup
 
-The reference job with prepared data and no compiling, from the command's start.
+The reference job on 1 and on 2 workers, with prepared data and no compiling.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
 
 from benchmarks import workload
 from ctrdist.analysis.history import read_lines
-from ctrdist.dataset.prepare import Preparation
+from ctrdist.dataset.summary import aligned
 
 ROUNDS = 5
 
@@ -26,25 +28,31 @@ def imports() -> float:
     return time.perf_counter() - start
 
 
-def first_step() -> float:
+def first_step(checkout: str, workers: int) -> float:
     with tempfile.TemporaryDirectory() as run, tempfile.TemporaryFile() as log:
         keys = [*workload.overrides(), f"run_dir={run}", "train.compile=false", "log.every_steps=1"]
-        command, start = [sys.executable, "-m", "ctrdist", "train", workload.RECIPE], time.time()
-        with subprocess.Popen([*command, *keys], stderr=log) as process:
+        command = [sys.executable, "-m", "ctrdist", "train", workload.RECIPE, *keys]
+        options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": checkout}, "stderr": log}
+        start = time.time()
+        with subprocess.Popen([*command, f"resources.workers={workers}"], **options) as process:
             while not (lines := read_lines(run)):
                 assert process.poll() is None
                 time.sleep(0.1)
             process.kill()
+        time.sleep(1)  # until its workers have ended
     return lines[0]["time"] - start
 
 
 def main() -> None:
-    Preparation(workload.reference(workload.folder())).run()
-    theirs, ours = zip(*[(imports(), first_step()) for _ in range(1 + ROUNDS)][1:], strict=True)
-    print(workload.hardware())
-    print(f"import torch, torchrec: {workload.spread(theirs, '.2f')} s")
-    print(f"ctrdist train, to the end of its first step: {workload.spread(ours, '.2f')} s")
-    print(f"ratio: {median(ours) / median(theirs):.2f}")
+    checkouts = workload.released(), str(Path(__file__).parents[1])
+    rows = [["workers", f"{workload.RELEASE}, s", "now, s", "ratio"]]
+    for workers in (1, 2):
+        turns = [[first_step(path, workers) for path in checkouts] for _ in range(1 + ROUNDS)]
+        then, now = zip(*turns[1:], strict=True)  # the first prepares the data
+        times = [workload.spread(own, ".1f") for own in (then, now)]
+        rows.append([str(workers), *times, f"{median(now) / median(then):.2f}"])
+    print(workload.hardware(), aligned(rows), sep="\n")
+    print(f"import torch, torchrec: {workload.spread([imports() for _ in range(3)], '.1f')} s")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """What a job needs of a cluster, what the cluster has, and how far it can autoscale."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 
@@ -9,6 +8,7 @@ from ctrdist.config.job import Job
 from ctrdist.console import Logger, discard
 from ctrdist.errors import JobError
 from ctrdist.on_ray.cluster import Cluster
+from ctrdist.on_ray.nodes import live_nodes
 from ctrdist.on_ray.ray_internals import HEAD_RESOURCE, autoscaler_settings
 from ctrdist.train import runtime
 from ctrdist.train.machines import cores
@@ -47,10 +47,6 @@ class Needs:
         has = ", ".join(f"{free.get(n, 0):g} of {total.get(n, 0):g} {n}" for n in self.each)
         cause = "other jobs to end" if self.has_nodes() else "nodes"
         return f"Waiting for {cause}: the job needs {self}, and the cluster has {has} free."
-
-
-def live_nodes() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
 
 
 def needs_of(job: Job, cluster: Cluster, runs: int = 1, log: Logger = discard) -> Needs:

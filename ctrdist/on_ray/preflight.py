@@ -15,7 +15,8 @@ from ctrdist import storage
 from ctrdist.config.job import Job
 from ctrdist.console import Logger
 from ctrdist.errors import JobError, RunError, StoreError
-from ctrdist.on_ray.capacity import Needs, live_nodes
+from ctrdist.on_ray.capacity import Needs
+from ctrdist.on_ray.nodes import live_nodes
 from ctrdist.train import runtime
 
 SHARED_STORAGE = "use a disk that all nodes mount, or an object store"

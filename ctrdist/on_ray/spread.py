@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ctrdist.dataset.engine import Result
 from ctrdist.errors import JobError, RunError, StoreError
-from ctrdist.on_ray.capacity import live_nodes
+from ctrdist.on_ray.nodes import live_nodes
 from ctrdist.on_ray.ray_internals import GENERATOR_BACKPRESSURE
 from ctrdist.process import reuse_freed_memory
 from ctrdist.run.restarts import Lost

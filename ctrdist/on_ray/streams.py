@@ -1,5 +1,6 @@
 """Each worker's stream of batches, which Ray Data's actors read, shuffle and pack."""
 
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ctrdist.dataset.batch import ROUNDS_AT_ONCE, Batch, Reading
 from ctrdist.errors import JobError
-from ctrdist.on_ray.capacity import live_nodes
+from ctrdist.on_ray.nodes import live_nodes
 from ctrdist.on_ray.ray_internals import SleepWhenAhead
 from ctrdist.process import reuse_freed_memory
+from ctrdist.threads import in_background
 
 _ROUNDS_PER_EXECUTION = 4096
 """Rounds per Ray Data execution. Starting one takes seconds, and longer with more rounds."""
@@ -24,10 +26,25 @@ _ROUNDS_PER_EXECUTION = 4096
 def stream(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterator[Batch]:
     """Yields a worker's batches from `readers` actors, each of which packs whole rounds.
 
-    One Ray Data execution can span many epochs. Readers reserve no CPU: if they did, one rank's
-    readers could take the last CPU and starve another rank's.
+    The worker reads its first round itself, and trains on it while the actors start.
     """
-    for first in range(0, len(reading.rounds), _ROUNDS_PER_EXECUTION):
+    if not reading.rounds:
+        return
+    first, later = reading.read(reading.rounds[0]), _from_actors(reading, readers, placement)
+    starting = in_background(lambda: list(itertools.islice(later, 1)))
+    while first:
+        yield first.pop(0)
+    yield from starting.result()
+    yield from later
+
+
+def _from_actors(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterator[Batch]:
+    """All rounds but the first. One Ray Data execution can span many epochs.
+
+    Readers reserve no CPU: if they did, one rank's readers could take the last CPU and starve
+    another rank's.
+    """
+    for first in range(1, len(reading.rounds), _ROUNDS_PER_EXECUTION):
         rounds = reading.rounds[first : first + _ROUNDS_PER_EXECUTION]
         yield from _execution(reading, rounds, readers, placement)
 

@@ -14,13 +14,13 @@ from typing import Any
 import ray
 import ray.train
 from ray import cloudpickle
-from ray.train.backend import Backend, BackendConfig
 
 from ctrdist.config.job import Job
 from ctrdist.console import Logger
 from ctrdist.errors import JobError, RunError, Stopped, StoreError
 from ctrdist.model import heads
 from ctrdist.on_ray import worker
+from ctrdist.on_ray.backend import SharedDevices
 from ctrdist.on_ray.capacity import Needs
 from ctrdist.on_ray.ray_internals import Abortable, DataParallelTrainer, original_error
 from ctrdist.run import status
@@ -32,14 +32,6 @@ from ctrdist.run.watchdog import who_hung
 from ctrdist.threads import in_background
 
 _REMIND_SECONDS = 60
-
-
-class _Backend(Backend):
-    share_cuda_visible_devices = True  # NCCL needs to see its neighbours for NVLink
-
-
-class _BackendConfig(BackendConfig):
-    backend_cls = _Backend
 
 
 def check_head_is_picklable(job: Job) -> None:
@@ -112,7 +104,7 @@ def _fit(launch: Launch, needs: Needs, callbacks: list[Any]) -> None:
     with tempfile.TemporaryDirectory() as scratch:  # checkpoints go straight to run_dir
         DataParallelTrainer(
             lambda: worker.run(assignment),
-            backend_config=_BackendConfig(),
+            backend_config=SharedDevices(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=least if least == most else (least, most),
                 use_gpu=needs.device == "cuda",

@@ -39,8 +39,7 @@ class Monitor:
             self.trainer.totals[:2] = 0
         if step == self._first_step + _START_STEPS and not stepped.last:
             self._started = self._mark()
-        if self.metrics_log and self.job.log.trace_steps:
-            self._trace(step, *self.job.log.trace_steps, stepped.last)
+        self.trace(step, stepped.last)
         self.trainer.clock.lap("logging")
 
     def speed(self) -> dict[str, Any]:
@@ -90,14 +89,18 @@ class Monitor:
         }
         return ", ".join(text.format(value) for text, value in parts.items() if value is not None)
 
-    def _trace(self, step: int, first: int, last: int, ending: bool) -> None:
+    def trace(self, step: int, ending: bool = False) -> None:
+        """Starts or ends the profiler as `log.trace_steps` asks, once `step` steps are done."""
+        if not (self.metrics_log and self.job.log.trace_steps):
+            return
+        first, last = self.job.log.trace_steps
         if self._profiler and (step >= last or ending):
             self._profiler.stop()
             with tempfile.TemporaryDirectory() as folder:
                 self._profiler.export_chrome_trace(f"{folder}/trace.json")
                 storage.copy(folder, self.job.run_dir)
             self._profiler = None
-        elif step == max(first - 1, 1) and not ending:
+        elif first - 1 <= step < last and not (ending or self._profiler):
             self._profiler = torch.profiler.profile()
             self._profiler.start()
 

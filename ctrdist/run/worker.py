@@ -58,6 +58,8 @@ def work(
             )
         trainer = Trainer(job, launch.layout, device, split.label_means, rows, node, gpu_bytes)
         status.facts["nodes"] = trainer.tables.nodes
+        if job.train.compile is True and not trainer.compiled:
+            status.log("Warning: train.compile needs g++, so the head runs uncompiled.")
         progress, steps = (
             start(launch, trainer, status.log),
             launch.origin.epoch_steps * job.train.epochs,
@@ -87,6 +89,7 @@ def _train(launch: Launch, monitor: Monitor, progress: Progress, stream: Stream)
     saver = Saver(launch.origin, trainer.state_to_save, fitted, store_log, on_saved)
     stepping = training_steps(trainer, batches, order, progress, valid)
     health = Health(launch, trainer)
+    monitor.trace(progress.step)
     with contextlib.closing(saver):
         for stepped, save, stop in _with_decisions(stepping, monitor):
             monitor.observe(stepped)

@@ -1,5 +1,6 @@
 """The sharding plan. The job sets each table's optimizer; TorchRec's planner only places it."""
 
+import contextlib
 import math
 import traceback
 from collections.abc import Container, Sequence
@@ -145,11 +146,6 @@ def shared_plan(
 def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Machines) -> Plan:
     reserved, tables = reserved_bytes(job, layout, machines), collection(job, layout, widths)
     configs = dict(zip(layout.tables, tables.embedding_bag_configs(), strict=True))
-    constraints = {c.name: _constraints(job, table, c, machines) for table, c in configs.items()}
-    routing, per_row = Routing(layout), layout.embeddings_per_row
-    for table, config in configs.items():
-        bags = [sum(per_row[i] for i in own) for own in routing.keys_of(table).values()]
-        constraints[config.name].num_poolings = bags
     cuda = machines.device == "cuda"
     saves = [reserved.replicated_save] + [0] * (machines.world - 1)
     device = [reserved.head if cuda else 0] * machines.world
@@ -158,10 +154,18 @@ def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Mach
     for rank, worker in enumerate(topology.devices):
         worker.storage.hbm = max(machines.device_bytes - device[rank], 0)
         worker.storage.ddr = max(machines.host_bytes - host[rank], 0)
-    try:
-        by_name, options = _search(job, tables, topology, constraints)
-    except PlannerError:
-        raise _too_large(job, list(configs.values()), machines, reserved) from None
+    routing, per_row = Routing(layout), layout.embeddings_per_row
+    # With one id per lookup, whole tables send the fewest bytes, so they are used if they fit.
+    for whole in [True, False] if has_fixed_sizes(job, layout) else [False]:
+        constraints = {c.name: _constraints(job, t, c, machines, whole) for t, c in configs.items()}
+        for table, config in configs.items():
+            bags = [sum(per_row[i] for i in own) for own in routing.keys_of(table).values()]
+            constraints[config.name].num_poolings = bags
+        with contextlib.suppress(PlannerError):
+            by_name, options = _search(job, tables, topology, constraints)
+            break
+    else:
+        raise _too_large(job, list(configs.values()), machines, reserved)
     placed = []
     for table, config in configs.items():
         option, rows, shards = options[config.name], config.num_embeddings, []
@@ -212,13 +216,16 @@ def _search(
 
 
 def _constraints(
-    job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines
+    job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines, whole: bool
 ) -> ParameterConstraints:
+    """With `whole`, a table that is left to the planner must fit on one device."""
     rows, settings = config.num_embeddings, job.tables
     pooling = [1.0] * len(config.feature_names)
     if rows <= settings.replicate_up_to:
         return ParameterConstraints(["data_parallel"], ["dense"], pooling_factors=pooling)
     asked = settings.pin.get(table, settings.sharding)
+    if whole and asked == "auto":
+        return ParameterConstraints(["table_wise"], ["fused"], pooling_factors=pooling)
     # On one rank, row-wise sharding would only add the work of bucketing the ids by rank.
     kinds = [asked] if asked != "auto" else ["table_wise", *["row_wise"] * (machines.world > 1)]
     if asked == "auto" and machines.device == "cuda" and 1 < machines.per_node < machines.world:

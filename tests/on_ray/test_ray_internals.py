@@ -5,6 +5,8 @@ What they do is tested where they are used: in `test_train`, `test_library` and 
 
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import ray
@@ -45,3 +47,9 @@ def test_no_other_file_uses_a_private_module_of_ray():
     for path in Path(ctrdist.__file__).parent.rglob("*.py"):
         private = re.findall(r"\bray(?:\.\w+)*\.(?:_[a-z]|v2)", path.read_text())
         assert path.stem == "ray_internals" or not private, path
+
+
+def test_readers_and_the_controller_start_without_torch():
+    modules = "ctrdist.on_ray.streams, ctrdist.on_ray.backend, ctrdist.on_ray.ray_internals"
+    script = f"import sys, {modules}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

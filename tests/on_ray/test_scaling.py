@@ -107,12 +107,15 @@ assert needs.device == "cuda" and not needs.has_nodes()
 
 @ray.remote(num_cpus=needs.each["CPU"], num_gpus=needs.each["GPU"])
 class Rank:
-    def first_batch(self, reading):
+    def first_batch_from_a_reader(self, reading):
         self.batches = stream(reading, 2, reader_placement(6))  # and its readers stay
+        for _ in reading.read(0):
+            next(self.batches)
         return len(next(self.batches).labels)
 
 ranks = [Rank.remote() for _ in range(2)]
-asked = [r.first_batch.remote(launch.reading(n, 2, range(100))) for n, r in enumerate(ranks)]
+readings = [launch.reading(n, 2, range(1000)) for n in range(2)]
+asked = [r.first_batch_from_a_reader.remote(own) for r, own in zip(ranks, readings)]
 assert ray.get(asked) == [16, 16]
 """
 

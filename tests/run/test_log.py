@@ -1,15 +1,16 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.jobs import assert_same, logged, make_job, tensors_of, train
+from tests.jobs import assert_same, logged, make_job, notes_of, tensors_of, train
 
 
 def test_tensorboard_and_the_trace_show_the_run_without_changing_it(tmp_path):
     noisy = {"model.mlp": {"dropout": 0.5, "batch_norm": True}}
-    watched = make_job(tmp_path, noisy | {"log": {"histograms": True, "trace_steps": [2, 4]}})
+    watched = make_job(tmp_path, noisy | {"log": {"histograms": True, "trace_steps": [1, 3]}})
     for job in (watched, plain := make_job(tmp_path, noisy, run="plain")):
         train(job)
     assert_same(tensors_of(watched.run_dir), tensors_of(plain.run_dir))
@@ -21,4 +22,10 @@ def test_tensorboard_and_the_trace_show_the_run_without_changing_it(tmp_path):
         [x["loss"] for x in logged(plain)]
     )
     events = json.loads(Path(watched.run_dir, "trace.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "Optimizer.step#Adam.step" for event in events) == 3
+    assert sum(event["name"] == "aten::dot" for event in events) == 3
+
+
+def test_a_run_says_if_it_can_not_compile(tmp_path):
+    job = make_job(tmp_path, {"train.compile": True})
+    assert not train(job, before=lambda: os.environ.update(PATH=""))["compiled"]
+    assert "needs g++" in notes_of(job)

@@ -79,3 +79,12 @@ def test_planned_sizes_are_the_real_ones(tmp_path, tables):
     assert sum(size for t in plan.tables for _, size in t.shards) == pytest.approx(real, rel=0.01)
     assert sum(plan.save_bytes) == pytest.approx(real, rel=0.01)
     assert sum(plan.host_bytes) == pytest.approx(2 * real, rel=0.1)
+
+
+def test_single_ids_get_whole_tables_unless_one_is_too_large_for_a_gpu():
+    def shardings(gpu_memory):
+        plan = api.plan(TERABYTE, nodes=2, gpus_per_node=8, gpu_memory=gpu_memory)
+        assert {table.kernel for table in plan.tables} == {"fused"}
+        return {table.sharding for table in plan.tables}
+
+    assert shardings(80) == {"table_wise"} != shardings(12)

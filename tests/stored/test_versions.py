@@ -2,7 +2,8 @@
 
 `v1/` is what `make_job` on 200 rows leaves after `train` on two ranks and `export` in fp32 and in
 int8, with the fp32 bundle's scores for `valid.csv`. `v2/` is the same with test rows, and holds
-version 2 of prepared data. Never make either again: a new version gets a new folder.
+version 2 of prepared data. Never make either again: a new version gets a new folder,
+as in `test_updated.py`.
 """
 
 import shutil
