@@ -17,5 +17,5 @@ model:
   mlp: {widths: [128, 64]}
 
 train: {batch_size: 1024}
-tables: {lr: 0.03}
+tables: {lr: 0.03, initial_sum: 1}
 resources: {workers: 2, device: cpu}

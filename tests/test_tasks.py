@@ -59,7 +59,7 @@ def test_each_task_is_scored_and_measured_on_its_labelled_rows(ranker, tmp_path)
         == rows.bought.count()
     )
     api.report(job.run_dir, tmp_path / "report.html")
-    assert "valid seconds rmse" in (tmp_path / "report.html").read_text()
+    assert "Validation RMSE of seconds" in (tmp_path / "report.html").read_text()
 
 
 def test_the_commands_print_each_task_and_plan_each_table(ranker, tmp_path, command):
