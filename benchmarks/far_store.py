@@ -46,6 +46,7 @@ def parquet_days(folder: Path) -> None:
 
 
 def preparing(form: str, root: str) -> float:
+    reuse_freed_memory()  # as the command does
     job = load_job(workload.RECIPE, [f"data.train={root}/{form}", f"run_dir={root}/scratch"])
     start = time.perf_counter()
     Preparation(job).run()

@@ -24,6 +24,7 @@ from ctrdist.dataset.order import Order
 from ctrdist.dataset.prepare import Preparation
 from ctrdist.on_ray.cluster import connected
 from ctrdist.on_ray.spread import spread
+from ctrdist.process import reuse_freed_memory
 from ctrdist.run.launch import resolve_run
 
 PEER_ROWS, ROUNDS = 200_000, 5
@@ -66,18 +67,21 @@ def reading(shuffle: bool) -> float:
 
 
 def main() -> None:
+    reuse_freed_memory()  # as the command does
     cores, rates = len(workload.CORES), {}
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(cores, get_context("spawn")) as pool,
+        ProcessPoolExecutor(cores, get_context("spawn"), reuse_freed_memory) as pool,
         connected(Resources()),
     ):
         (path,) = api.synth(folder, PEER_ROWS)
         measures = {
             "one core: ctrdist": ours_on_one_core,
             "one core: tsv_to_npys": lambda: theirs(pool, path, 1),
-            "all cores: ctrdist on Ray": lambda: ours(spread),
+            "all cores: ctrdist in threads": lambda: ours(in_process),
             "all cores: tsv_to_npys": lambda: theirs(pool, path, cores),
+            "all cores: ctrdist on Ray": lambda: ours(spread),
+            "all cores: tsv_to_npys again": lambda: theirs(pool, path, cores),
             "reading in one process: shuffled": lambda: reading(True),
             "reading in one process: in order": lambda: reading(False),
         }

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ctrdist import storage
 from ctrdist.config.job import Job, Resources
 from ctrdist.console import Logger
-from ctrdist.dataset.engine import Engine, in_process
+from ctrdist.dataset.engine import THREADS, Engine, in_process
 from ctrdist.dataset.prepare import Preparation
 from ctrdist.dataset.shards import Prepared
 from ctrdist.dataset.summary import describe
@@ -27,6 +27,7 @@ from ctrdist.run.stopping import stop_on_signal
 from ctrdist.run.tracking import tracked
 from ctrdist.run.updates import check_places
 from ctrdist.train import runtime
+from ctrdist.train.machines import cores
 
 if TYPE_CHECKING:
     from ctrdist.on_ray.capacity import Needs
@@ -64,7 +65,10 @@ class Driver:
             runtime.check_this_machine(self.job)
         if existing:
             return existing
-        with _engine(self.job.resources, large) as engine:
+        on_ray = large and (
+            self.on_cluster or cores() > THREADS
+        )  # on few cores, threads are faster
+        with _engine(self.job.resources, on_ray) as engine:
             prepared = restarting(self.job, self.log, lambda: preparation.run(engine))
         if to_train:
             self.log(describe(prepared) + "\n")
@@ -147,9 +151,9 @@ def _driving(job: Job, log: Logger, runs: int = 1) -> Iterator[Driver]:
 
 
 @contextlib.contextmanager
-def _engine(resources: Resources, large: bool) -> Iterator[Engine]:
+def _engine(resources: Resources, on_ray: bool) -> Iterator[Engine]:
     """If this starts Ray, it also stops it, so that a local worker has the cores to itself."""
-    if not large:
+    if not on_ray:
         yield in_process
         return
     from ctrdist.on_ray.cluster import connected

@@ -6,6 +6,8 @@ from typing import Any, Protocol, TypeVar
 from ctrdist.threads import ahead, prefetched
 
 Result = TypeVar("Result")
+THREADS = 4
+"""Arrow and the compiled kernels release the GIL, so this many threads keep as many cores busy."""
 
 
 class Engine(Protocol):
@@ -21,6 +23,6 @@ class Engine(Protocol):
 def in_process(
     items: Sequence[Any], expand: Callable[[Any], Iterable[Any]], work: Callable[[Any], Result]
 ) -> Iterator[Result]:
-    """The local engine. One thread reads ahead, and two work, to overlap computing and writing."""
+    """The local engine. One thread reads ahead, while the others compute and write."""
     tasks = prefetched(task for item in items for task in expand(item))
-    return ahead(work, tasks, 2)
+    return ahead(work, tasks, THREADS)

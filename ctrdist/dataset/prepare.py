@@ -58,7 +58,7 @@ class Preparation:
     def existing(self) -> shards.Prepared | None:
         """The data that an earlier call prepared, in any format version, or None."""
         prepared = shards.open_prepared(self._folder(1, self.files))
-        if not prepared and shards.read_manifest(self._base):
+        if not prepared and (self.uri == self._base or shards.read_manifest(self._base)):
             prepared = shards.open_prepared(self.uri)
         if prepared:
             self._check_bad_share(prepared.uri, prepared.bad_rows, prepared.rows_read)

@@ -34,19 +34,16 @@ def current_files(pattern: str, found: Sequence[storage.File]) -> list[storage.F
 
 def _logged_files(root: str) -> set[str] | None:
     """The URIs of a table's current files, or None if `root` is a plain folder."""
-    if storage.exists(f"{root}/_delta_log"):
+    marks = [f"{root}/{name}" for name in ("_delta_log", ".hoodie", "metadata")]
+    delta, hudi, metadata = ahead(storage.is_folder, marks, len(marks))
+    if delta:
         return _delta_files(root)
-    hudi = storage.exists(f"{root}/.hoodie")
-    if hudi or any(".metadata.json" in name for name in _children(f"{root}/metadata")):
+    if hudi or (metadata and any(".metadata.json" in n for n in storage.children(marks[-1]))):
         raise JobError(
             f"{root} is {'a Hudi' if hudi else 'an Iceberg'} table, whose folder also holds "
             f"replaced rows; {_ADVICE}"
         )
     return None
-
-
-def _children(folder: str) -> list[str]:
-    return storage.children(folder) if storage.is_folder(folder) else []
 
 
 def _delta_files(root: str) -> set[str]:
