@@ -76,6 +76,8 @@ def is_single(kind: pa.DataType) -> bool:
 def texts(cells: Cells) -> pa.Array:
     """Values as strings, so that an id is the same whether it comes as a number or as text."""
     array = cells.array
+    if types.is_string(array.type):
+        return array
     if is_list(array.type):
         raise cells.refusal("only a feature of kind multi, sequence or vector reads lists")
     if not is_single(array.type):
@@ -112,7 +114,8 @@ def numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
     array = cells.array
     if not (types.is_integer(array.type) or types.is_floating(array.type)):
         array = array if types.is_boolean(array.type) else _parsed(cells, missing)
-    values = array.cast(pa.float64(), safe=False).to_numpy(False)
+    doubles = array if types.is_float64(array.type) else array.cast(pa.float64(), safe=False)
+    values = doubles.to_numpy(False)
     for word in missing:
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
             mark = float(word)

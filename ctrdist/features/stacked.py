@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ctrdist.config.features import Field
 from ctrdist.features import cells, kernels
 from ctrdist.features.encoder import Encoder, crossed_ids, scaled
 from ctrdist.formats.files import Chunk
@@ -45,6 +44,8 @@ class StackedEncoder:
         self._scaled = [field for field in served if field.is_number]
         self._crosses = [field for field in served if field.feature.kind == "cross"]
         self.fields = [*self._keyed, *self._bucketed, *self._scaled]
+        self._key_columns = [field.column for field in self._keyed]
+        self._number_columns = [field.column for field in (*self._bucketed, *self._scaled)]
         self.others = [f for f in served if f.feature.kind in ("multi", "sequence", "vector")]
         self._missing, self._lookup_count = encoder.job.data.missing, len(encoder.layout.lookups)
         self._lookup = {lookup.field: i for i, lookup in enumerate(encoder.layout.lookups)}
@@ -67,8 +68,8 @@ class StackedEncoder:
         self._logs = np.array([field.feature.scale == "log" for field in self._scaled], bool)
 
     def encode(self, rows: Records, shared: Mapping[str, Any], count: int) -> Encoded:
-        keys, as_given = _stacked(self._keyed, rows, shared, count, self._keys)
-        (x,) = _stacked(self.fields[len(keys) :], rows, shared, count, self._numbers)
+        keys, as_given = _stacked(self._key_columns, rows, shared, count, self._keys)
+        (x,) = _stacked(self._number_columns, rows, shared, count, self._numbers)
         keyed = kernels.key_ids(keys, as_given, *self._vocabularies)
         bucketed, near_a_bound = kernels.bucket_ids(x, *self._bounds)
         if near_a_bound:
@@ -78,10 +79,12 @@ class StackedEncoder:
         for cross in self._crosses:
             parts = {name: ids[self._lookup[name]] for name in cross.feature.columns or ()}
             ids[self._lookup[cross.name]] = crossed_ids(cross, parts)
-        mean, deviation = self._moments
-        numbers = scaled((x[len(bucketed) :].T - mean) / deviation, self._logs)
+        numbers = np.zeros((count, 0), np.float32)
+        if self._scaled:
+            mean, deviation = self._moments
+            numbers = scaled((x[len(bucketed) :].T - mean) / deviation, self._logs)
         missing = np.concatenate([keys == 0, np.isnan(x)])
-        unseen = np.zeros_like(missing)
+        unseen = np.zeros(missing.shape, bool)
         unseen[: len(keys)] = (keyed == 1) & self._counted
         return Encoded(ids, numbers, missing, unseen)
 
@@ -108,16 +111,15 @@ class StackedEncoder:
 
 
 def _stacked(
-    fields: Sequence[Field],
+    columns: Sequence[str],
     rows: Records,
     shared: Mapping[str, Any],
     count: int,
     read: Callable[[list[Any]], list[np.ndarray]],
 ) -> list[np.ndarray]:
     """Each of `read`'s results as [fields, rows]. A shared value is read once."""
-    columns = [field.column for field in fields]
-    is_shared = np.array([column in shared for column in columns], bool)
-    own = list(itertools.compress(columns, ~is_shared))
+    own = [column for column in columns if column not in shared] if shared else columns
+    common = [shared[column] for column in columns if column in shared] if shared else []
     try:
         if isinstance(rows, Mapping):
             values = list(itertools.chain.from_iterable(map(rows.__getitem__, own)))
@@ -126,10 +128,12 @@ def _stacked(
         else:
             values = [row[column] for row in rows for column in own]
         size = len(values)
-        parsed = read([*values, *map(shared.__getitem__, itertools.compress(columns, is_shared))])
+        parsed = read(values + common)
     except (KeyError, TypeError, ValueError, OverflowError):
         raise Unusual from None
-    found = []
+    if count == 1 and not common:
+        return [flat.reshape(-1, 1).copy() for flat in parsed]
+    found, is_shared = [], np.array([column in shared for column in columns], bool)
     for flat in parsed:
         found.append(matrix := np.empty((len(columns), count), flat.dtype))
         order: Any = "C" if isinstance(rows, Mapping) else "F"

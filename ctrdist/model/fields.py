@@ -56,9 +56,12 @@ class Fields:
         """
         # One split, not two slices: its backward pass is a concatenation, while slices add up
         # zero-padded copies.
-        self.looked_up, self._rest = rows.split([dim, rows.shape[2] - dim], 2)
+        self.looked_up, self._rest = rows.split_with_sizes([dim, rows.shape[2] - dim], 2)
         self.numbers, self.dim = numbers, dim
-        self._v, self._w = numeric_rows[:, :dim], numeric_rows[:, dim : dim + 1]
+        self._has_numbers = numeric_rows.shape[0] > 0
+        self._v = self._w = numeric_rows
+        if self._has_numbers:  # even an empty slice costs a small request time
+            self._v, self._w = numeric_rows[:, :dim], numeric_rows[:, dim : dim + 1]
         self._others = others
         self.sequences: dict[str, PaddedSequence] = {}
         """Each history before it is pooled, for a head that `reads` sequences."""
@@ -81,7 +84,7 @@ class Fields:
     def through(self, layer: nn.Linear) -> Tensor:
         """`layer(flat)`. W(x·v) = x·(Wv), so a number needs 1 input, not `dim`."""
         looked_up = self._after_others(self.looked_up.flatten(1))
-        if not len(self._v):
+        if not self._has_numbers:
             return layer(looked_up)
         direct, numeric = layer.weight.split([looked_up.shape[1], self._v.numel()], 1)
         folded = (numeric.unflatten(1, (-1, self.dim)) * self._v).sum(2)
@@ -92,7 +95,7 @@ class Fields:
     def sums(self, power: int = 1) -> Tensor:
         """Σ_i e_i ** power, in fp32: [batch, dim]"""
         total = (self.looked_up**power if power > 1 else self.looked_up).sum(1)
-        if not len(self._v):
+        if not self._has_numbers:
             return total
         with torch.autocast(total.device.type, enabled=False):
             return total + self.numbers**power @ self._v**power
@@ -101,6 +104,6 @@ class Fields:
         return torch.cat([*self._others, flat], 1) if self._others else flat
 
     def _with_numbers(self, looked_up: Tensor, numeric: Tensor) -> Tensor:
-        if not len(numeric):
+        if not self._has_numbers:
             return looked_up
         return torch.cat([looked_up, self.numbers[:, :, None] * numeric], 1)

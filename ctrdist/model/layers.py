@@ -34,7 +34,9 @@ class Dropout(nn.Dropout):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or not self.training:
+        if not self.training:
+            return x
+        if x.is_cuda:
             return super().forward(x)
         draws = torch.randint(-(2**63), 2**63 - 1, (-(-x.numel() // 4),)).view(torch.int16)
         dropped = min(round(self.p * 2**16), 2**16 - 1)

@@ -81,6 +81,8 @@ class Network(nn.Module):
 
     def scores(self, logits: Tensor) -> Tensor:
         """[batch, tasks] → [batch, tasks]"""
+        if all(objective.binary and objective.after is None for objective in self.objectives):
+            return logits.sigmoid()
         scores: list[Tensor] = []
         for objective, z in zip(self.objectives, logits.unbind(1), strict=True):
             score = z.sigmoid() if objective.binary else z

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +18,16 @@ TOLERANCE = 0.1
 _lock = threading.Lock()
 
 
+@dataclass
+class _StackedCounts:
+    """Small requests add to an array, which is far faster than adding to a dict by field."""
+
+    fields: Sequence[Field]
+    counts: np.ndarray
+    """[2, fields]: the missing and the unseen values."""
+    rows: int = 0
+
+
 class Drift:
     """Counts missing and out-of-vocabulary values. Threads may share one."""
 
@@ -25,6 +36,7 @@ class Drift:
         """Each field's shares in the validation split. Empty if the bundle doesn't have them."""
         self._counts = Counter[tuple[str, str]]()
         self._examples: dict[tuple[str, str], str] = {}
+        self._stacked: _StackedCounts | None = None
 
     def count(
         self, encoder: Encoder, raw: Raw, values: Values, ids: Mapping[str, np.ndarray]
@@ -54,28 +66,39 @@ class Drift:
         example: Callable[[str, int], str],
     ) -> None:
         """The masks are [fields, rows]. `example` describes the cell of a column and a row."""
-        rows, counts = missing.shape[1], {}
-        for field, *own in zip(
-            fields, missing.sum(1).tolist(), unseen.sum(1).tolist(), strict=True
-        ):
-            counts[field.name, "rows"], counts[field.name, "missing"] = rows, own[0]
-            if field.counted:
-                counts[field.name, "ids"], counts[field.name, "unseen"] = rows, own[1]
-        for what, mask in (("missing", missing), ("unseen", unseen)):
-            for i in np.flatnonzero(mask.any(1)).tolist():
-                if (key := (fields[i].name, what)) not in self._examples:
-                    self._examples[key] = example(fields[i].column, int(mask[i].argmax()))
+        masks = np.array([missing, unseen])
+        counts = masks.sum(2)
         with _lock:
-            self._counts.update(counts)
+            if self._stacked is None or self._stacked.fields is not fields:
+                self._unstack()
+                self._stacked = _StackedCounts(fields, np.zeros_like(counts))
+            firsts = np.nonzero(np.logical_and(counts, self._stacked.counts == 0))
+            self._stacked.counts += counts
+            self._stacked.rows += missing.shape[1]
+            for kind, i in zip(*firsts, strict=True):
+                shown = example(fields[i].column, int(masks[kind, i].argmax()))
+                self._examples.setdefault((fields[i].name, ("missing", "unseen")[kind]), shown)
+
+    def _unstack(self) -> None:
+        """Call this with the lock held, before reading `_counts`."""
+        own, self._stacked = self._stacked, None
+        if own is None:
+            return
+        for field, missing, unseen in zip(own.fields, *own.counts.tolist(), strict=True):
+            counts = {"rows": own.rows, "missing": missing}
+            counts |= {"ids": own.rows, "unseen": unseen} if field.counted else {}
+            self._counts.update({(field.name, what): count for what, count in counts.items()})
 
     def add(self, other: "Drift") -> None:
         with _lock:
+            other._unstack()
             self._counts.update(other._counts)
             self._examples = other._examples | self._examples
 
     def shares(self) -> dict[str, Shares]:
         """Each field's shares over all rows that have been counted."""
         with _lock:
+            self._unstack()
             counts = self._counts.copy()
         found = {}
         for (field, what), rows in counts.items():

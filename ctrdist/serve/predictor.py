@@ -138,7 +138,7 @@ class Predictor:
             yield self.encoded(raw, values, drift)
 
     def _scores(self, logits: Tensor) -> Scores:
-        scores = self.network.scores(logits).T.contiguous().numpy()
+        scores = np.ascontiguousarray(self.network.scores(logits).numpy().T)
         return dict(zip(self.job.tasks, scores, strict=True)) if self.job.tasks else scores[0]
 
     def _logits(self, block: pa.RecordBatch) -> Tensor:
@@ -151,7 +151,7 @@ class Predictor:
         return self._forward(dense, *self._pooling(self.shards, lookups))
 
     def _forward(self, dense: Tensor, *looked_up: Any) -> Tensor:
-        with _OneDNN() if len(dense) >= _ONEDNN_ROWS else contextlib.nullcontext():
+        with _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext():
             return self.network(dense, *looked_up)
 
     @functools.cached_property
