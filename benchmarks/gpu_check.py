@@ -20,6 +20,7 @@ PYTEST = "pytest -v -rs --tb=short --no-header"
 SPEED = "benchmarks.speed --models deepfm --steps-only --rounds 5 --batch"
 PARTS = {
     "parity": f"{PYTEST} tests/train/test_parity.py",  # includes fused Adam
+    "single-ids": f"{PYTEST} tests/train/test_fixed_exchange.py",
     "ray": f"{PYTEST} tests/on_ray/test_train.py -k default_device",
     "compiled": f"{PYTEST} tests/train/test_compiled.py",  # bf16, dropout and batch norm
     "resume": f"{PYTEST} tests/checkpoint/test_resume.py",

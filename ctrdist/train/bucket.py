@@ -15,16 +15,21 @@ class Bucket:
     """Holds sums, the head's gradients and batch norm's statistics. Each `grad` is a view of it."""
 
     def __init__(self, parameters: Sequence[Tensor], statistics: Sequence[Tensor]) -> None:
-        self._flat = parameters[0].new_zeros(
-            _SUMS + sum(t.numel() for t in (*parameters, *statistics))
-        )
         sizes = [sum(tensor.numel() for tensor in own) for own in (parameters, statistics)]
+        self._flat = torch.zeros(_SUMS + sum(sizes), device=parameters[0].device)
         self.sums, self.gradients, self._statistics = self._flat.split([_SUMS, *sizes])
         self.each_sum = self.sums.unbind()
         self.statistics = _views(self._statistics, statistics)
         self._grads, self._live = _views(self.gradients, parameters), list(statistics)
-        for parameter, view in zip(parameters, self._grads, strict=True):
-            parameter.grad = view
+        pairs = list(zip(parameters, self._grads, strict=True))
+        self._not_fp32 = [(p, view) for p, view in pairs if p.dtype != view.dtype]
+        for parameter, view in pairs:
+            parameter.grad = view.to(parameter.dtype)
+
+    def cast_gradients(self) -> None:
+        """Fills the `grad` of any parameter of a user's head that is not in fp32."""
+        for parameter, view in self._not_fp32:
+            parameter.grad = view.to(parameter.dtype)
 
     def start_all_reduce(
         self, sums: Sequence[Tensor], gradients: Sequence[Tensor], share: float

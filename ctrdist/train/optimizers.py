@@ -1,5 +1,6 @@
 """The dense optimizer, and the learning-rate schedule."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -32,9 +33,9 @@ def dense_optimizer(
     }
     optimizer = kinds[train.optimizer](
         [
-            {"params": p, "lr": 0.0, "full_lr": lr, "weight_decay": decay}
-            for p, lr, decay in groups
-            if p
+            {"params": list(own), "lr": 0.0, "full_lr": lr, "weight_decay": decay}
+            for parameters, lr, decay in groups
+            for _, own in itertools.groupby(parameters, lambda p: p.dtype)  # as fused Adam needs
         ],
         **({"fused": True} if train.optimizer == "adam" else {}),
     )

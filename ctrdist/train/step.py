@@ -92,7 +92,7 @@ class Trainer:
         for live, new, old in zip(
             self._running_stats, self._bucket.statistics, statistics, strict=True
         ):
-            torch.where(is_finite, new, old, out=live)
+            live.copy_(torch.where(is_finite, new, old))
         self.totals += torch.where(is_finite == self._if_finite, self._bucket.sums[:4], self._zero)
         if self._masked or is_finite:
             self._update(square, is_finite, lr_scale)
@@ -110,6 +110,7 @@ class Trainer:
 
         self.tables.update(adjust, is_finite)
         self.clock.lap("lookup")
+        self._bucket.cast_gradients()
         dense_step(self.optimizer, lr_scale, is_finite if self._masked else None)
         self.clock.lap("dense")
 

@@ -27,3 +27,14 @@ class LastClick(nn.Module):
 
     def task_losses(self, logits, labels):
         return (logits - labels).abs()
+
+
+class WithDouble(nn.Module):
+    """A parameter made from a NumPy array is float64."""
+
+    def __init__(self, model, shape):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1, dtype=torch.float64))
+
+    def forward(self, fields):
+        return self.scale * fields.weights.sum(1)

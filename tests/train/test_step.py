@@ -22,6 +22,7 @@ from tests.jobs import (
     train,
 )
 from tests.ranks import TWO, device, on_ranks
+from tests.train.oracle import assert_matches_plain_training
 
 BATCH_NORM = {"model.mlp.batch_norm": True, "tables.replicate_up_to": 12}
 
@@ -126,3 +127,8 @@ def test_the_plateau_scale_is_stored_under_its_released_key(tmp_path):
     write_sealed(uri := str(tmp_path / "manifest.json"), manifest, 1)
     assert storage.read_json(uri)["progress"]["rate_cut"] == 0.25
     assert read_sealed(uri, Manifest, 1, "it") == manifest
+
+
+def test_a_head_may_have_parameters_of_another_type(tmp_path):
+    train(job := make_job(tmp_path, {"model.head": "tests.bundle.custom_head:WithDouble"}), TWO)
+    assert_matches_plain_training(job)
