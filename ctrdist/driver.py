@@ -65,9 +65,8 @@ class Driver:
             runtime.check_this_machine(self.job)
         if existing:
             return existing
-        on_ray = large and (
-            self.on_cluster or cores() > THREADS
-        )  # on few cores, threads are faster
+        # On few cores, threads are faster than Ray's processes.
+        on_ray = large and (self.on_cluster or cores() > THREADS)
         with _engine(self.job.resources, on_ray) as engine:
             prepared = restarting(self.job, self.log, lambda: preparation.run(engine))
         if to_train:

@@ -36,12 +36,8 @@ class DeviceBatch(NamedTuple):
 
 
 def feed(batches: Iterable[Batch], tables: ShardedTables, clock: Clock) -> Iterator[DeviceBatch]:
-    device, layout, routing, exchange = (
-        tables.device,
-        tables.layout,
-        tables.routing,
-        tables.exchange,
-    )
+    device, layout = tables.device, tables.layout
+    routing, exchange = tables.routing, tables.exchange
     side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
     on_side: Any = functools.partial(torch.cuda.stream, side) if side else contextlib.nullcontext
     tasks, dense_width = len(layout.labels), layout.dense_width

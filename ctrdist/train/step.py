@@ -183,8 +183,9 @@ class Trainer:
         """Returns sums, and the gradients of the head and of the embeddings, for this rank's part
         of the batch's mean loss.
 
-        The sums are those of `totals`, and for clipping the squared norm of the embeddings'
-        gradients.
+        The backward pass stops at the embeddings, because a fused table is updated as soon as a
+        gradient reaches it. The sums are those of `totals`, and for clipping the squared norm of
+        the embeddings' gradients.
         """
         real, count = len(batch.labels), len(self._parameters)
         wanted = [*self._parameters, *(part.requires_grad_() for part in looked_up.values())]
