@@ -59,17 +59,18 @@ class Fields:
         self.looked_up, self._rest = rows.split_with_sizes([dim, rows.shape[2] - dim], 2)
         self.numbers, self.dim = numbers, dim
         self._has_numbers = numeric_rows.shape[0] > 0
-        self._v = self._w = numeric_rows
+        self.numeric_vectors = self._w = numeric_rows
         if self._has_numbers:  # even an empty slice costs a small request time
-            self._v, self._w = numeric_rows[:, :dim], numeric_rows[:, dim : dim + 1]
+            self.numeric_vectors, self._w = numeric_rows[:, :dim], numeric_rows[:, dim : dim + 1]
         self._others = others
+        self._folded: Tensor | None = None
         self.sequences: dict[str, PaddedSequence] = {}
         """Each history before it is pooled, for a head that `reads` sequences."""
 
     @property
     def vectors(self) -> Tensor:
         """e: [batch, fields, dim]"""
-        return self._with_numbers(self.looked_up, self._v)
+        return self._with_numbers(self.looked_up, self.numeric_vectors)
 
     @property
     def weights(self) -> Tensor:
@@ -82,15 +83,22 @@ class Fields:
         return self._after_others(self.vectors.flatten(1))
 
     def through(self, layer: nn.Linear) -> Tensor:
-        """`layer(flat)`. W(x·v) = x·(Wv), so a number needs 1 input, not `dim`."""
-        looked_up = self._after_others(self.looked_up.flatten(1))
+        """`layer(flat)`, with fewer multiplications."""
+        return self.linear(layer.weight, layer.bias) if self._has_numbers else layer(self.flat)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`flat @ weight.T + bias`. W(x·v) = x·(Wv), so a number needs 1 input, not `dim`."""
         if not self._has_numbers:
-            return layer(looked_up)
-        direct, numeric = layer.weight.split([looked_up.shape[1], self._v.numel()], 1)
-        folded = (numeric.unflatten(1, (-1, self.dim)) * self._v).sum(2)
-        return linear(
-            torch.cat([looked_up, self.numbers], 1), torch.cat([direct, folded], 1), layer.bias
-        )
+            return linear(self.flat, weight, bias)
+        if self._folded is None:
+            looked_up = self._after_others(self.looked_up.flatten(1))
+            self._folded = aligned([looked_up, self.numbers, torch.ones_like(self.numbers[:, :1])])
+        v = self.numeric_vectors
+        direct, numeric = weight.split([weight.shape[1] - v.numel(), v.numel()], 1)
+        # As the weight of one more input, the bias needs no pass of its own, forward or backward.
+        last = torch.zeros_like(weight[:, :1]) if bias is None else bias[:, None]
+        folded = (numeric.unflatten(1, v.shape) * v).sum(2)
+        return linear(self._folded, aligned([direct, folded, last]))
 
     def sums(self, power: int = 1) -> Tensor:
         """Σ_i e_i ** power, in fp32: [batch, dim]"""
@@ -98,7 +106,7 @@ class Fields:
         if not self._has_numbers:
             return total
         with torch.autocast(total.device.type, enabled=False):
-            return total + self.numbers**power @ self._v**power
+            return total + self.numbers**power @ self.numeric_vectors**power
 
     def _after_others(self, flat: Tensor) -> Tensor:
         return torch.cat([*self._others, flat], 1) if self._others else flat
@@ -107,3 +115,13 @@ class Fields:
         if not self._has_numbers:
             return looked_up
         return torch.cat([looked_up, self.numbers[:, :, None] * numeric], 1)
+
+
+def aligned(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenates columns, and adds zeros up to a multiple of 8.
+
+    At other widths, matrix products are a fifth slower on CPU, and miss a GPU's fastest kernels.
+    """
+    missing = -sum(part.shape[1] for part in parts) % 8
+    zeros = [parts[0].new_zeros(parts[0].shape[0], missing)] if missing else []
+    return torch.cat([*parts, *zeros], 1)

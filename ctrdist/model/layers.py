@@ -1,6 +1,7 @@
 """The parts that models share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,16 @@ class Dropout(nn.Dropout):
         dropped = min(round(self.p * 2**16), 2**16 - 1)
         kept = draws[: x.numel()].ge_(dropped - 2**15).view(x.shape).to(x.dtype)
         return (x * kept).mul_(2**16 / (2**16 - dropped))
+
+
+class Output(nn.Linear):
+    """A linear layer with one output. Compiled, its sum is fused with the layers around it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and torch.compiler.is_compiling()):
+            return super().forward(x)
+        total = (x * self.weight[0]).sum(-1, keepdim=True)
+        return total if self.bias is None else total + self.bias
 
 
 class MLP(nn.Module):
@@ -89,7 +100,7 @@ def mixture(gate: Tensor, experts: Sequence[Tensor]) -> Tensor:
 
 
 def glorot(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = (Output if outputs == 1 else nn.Linear)(inputs, outputs, bias)
     nn.init.xavier_normal_(layer.weight)
     if bias:
         nn.init.zeros_(layer.bias)
@@ -108,8 +119,39 @@ def factorization_machine(fields: Fields) -> Tensor:
 
 def inner_products(e: Tensor) -> Tensor:
     """Every ⟨e_i, e_j⟩ with i < j: [batch, fields, dim] → [batch, pairs]"""
-    i, j = pairs(e)
-    return (e @ e.transpose(1, 2)).flatten(1).index_select(1, i * e.shape[1] + j)
+    return _InnerProducts.apply(e) if e.requires_grad else _upper_triangle(e @ e.transpose(1, 2))
+
+
+class _InnerProducts(torch.autograd.Function):
+    """The products are symmetric, so their backward pass needs one matrix product, not two."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(e: Tensor) -> Tensor:
+        return _upper_triangle(e @ e.transpose(1, 2))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (e,) = ctx.saved_tensors
+        i, j = pairs(e)
+        if not len(i):
+            return torch.zeros_like(e)
+        places = i.new_zeros(e.shape[1], e.shape[1])
+        places[i, j] = places[j, i] = torch.arange(len(i), device=e.device)
+        others = torch.zeros_like(places, dtype=gradient.dtype)
+        others[i, j] = others[j, i] = gradient.new_ones(())
+        square = gradient.index_select(1, places.flatten()) * others.flatten()
+        return square.unflatten(1, places.shape) @ e.to(gradient.dtype)
+
+
+def _upper_triangle(squares: Tensor) -> Tensor:
+    i, j = pairs(squares)
+    return squares.flatten(1).index_select(1, i * squares.shape[1] + j)
 
 
 def outer_products(e: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from ctrdist.config.model import MLP, MULTI_TASK, Model
 from ctrdist.errors import JobError
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.heads import HEADS
-from ctrdist.model.layers import Dropout
+from ctrdist.model.layers import Dropout, inner_products
 
 DIM, LOOKED_UP, NUMERIC = 3, 3, 2
 SHAPE = Shape(("a", "b", "c", "x", "y"), NUMERIC, DIM, tasks=("click", "buy"))
@@ -176,6 +176,9 @@ def ple(head, e, w, x):
         ("opnn", {"outer": "pairwise"}, pnn),
         ("pnn", {}, pnn),
         ("dcnv2", {}, dcnv2),
+        ("dcnv2", {"cross_layers": 1}, dcnv2),
+        ("dcnv2", {"cross_rank": 2}, dcnv2),
+        ("dcnv2", {"structure": "stacked"}, dcnv2),
         ("dcnv2", {"structure": "stacked", "cross_rank": 2}, dcnv2),
         ("dlrm", {"bottom_widths": [5]}, dlrm),
         ("finalmlp", {"gate_fields": [["a", "x"], []], "fusion_heads": 2}, finalmlp),
@@ -189,10 +192,11 @@ def ple(head, e, w, x):
         ("ple", {"experts": 2}, ple),
     ],
 )
-def test_a_head_is_its_formula(name, options, formula):
+@pytest.mark.parametrize("training", [True, False])
+def test_a_head_is_its_formula(name, options, formula, training):
     torch.manual_seed(0)
     model = Model(name=name, dim=DIM, mlp=MLP(widths=(6, 4), activation="leaky_relu"), **options)
-    head = HEADS[name](model, SHAPE)
+    head = HEADS[name](model, SHAPE).train(training)
     for parameter in head.parameters():
         torch.nn.init.normal_(parameter, std=0.4)
     rows = torch.randn(5, LOOKED_UP, DIM + 5, requires_grad=True)  # padded, as the tables are
@@ -239,3 +243,22 @@ def test_dropout_drops_its_share_of_each_unit_and_keeps_the_mean(share):
     assert layer(x).eq(0).float().mean(0).tolist() == pytest.approx([share] * 5, abs=0.006)
     assert layer(x).mean().item() == pytest.approx(1, abs=0.015)
     assert torch.equal(layer.eval()(x), x)
+
+
+@pytest.mark.parametrize("fields", [1, 2, 5])
+def test_inner_products_have_first_and_second_derivatives(fields):
+    """A user's head may call it, and differentiate it twice."""
+    e = torch.randn(2, fields, DIM, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(inner_products, e)
+    assert torch.autograd.gradgradcheck(inner_products, e)
+
+
+@pytest.mark.parametrize("name", ["ipnn", "dcnv2"])
+@pytest.mark.parametrize(("looked_up", "numeric"), [(0, 4), (1, 3), (2, 4), (4, 1), (5, 0)])
+def test_the_shortcuts_of_training_hold_for_any_mix_of_fields(name, looked_up, numeric):
+    torch.manual_seed(0)
+    shape = Shape(tuple("abcdef"[: looked_up + numeric]), numeric, DIM)
+    head = HEADS[name](Model(name=name, dim=DIM), shape)
+    inputs = torch.randn(5, looked_up, DIM), torch.randn(5, numeric), torch.randn(numeric, DIM)
+    logits = [head.train(training)(Fields(*inputs, DIM)) for training in (True, False)]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """Wang et al., "DCN V2: Improved Deep & Cross Network", 2021."""
 
-import torch
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 
 from ctrdist.config.model import Model
@@ -25,9 +26,27 @@ class DCNv2(nn.Module):
         self.beside = glorot(size, 1, bias=False) if model.structure == "parallel" else None
 
     def forward(self, fields: Fields) -> Tensor:
-        x = x0 = fields.flat
-        for layer in self.cross:
-            x = torch.addcmul(x, x0, layer(x))
         if self.beside is None:
-            return self.mlp(x).squeeze(1)
-        return (self.beside(x).float() + self.mlp(fields)).squeeze(1)
+            return self.mlp(self._crossed(fields, self.cross)).squeeze(1)
+        *earlier, last = self.cross
+        if self.training and isinstance(last, nn.Linear):
+            # The same with fewer multiplications, because `Fields` has a shortcut for x0:
+            # u·(x + x0 ⊙ (Wx + b)) = x·(Wᵀ diag(u) x0 + u) + x0·(u ⊙ b)
+            x, u = self._crossed(fields, earlier), self.beside.weight
+            crossed = (x * fields.linear(last.weight.T * u, u[0])).sum(1, keepdim=True)
+            crossed = crossed + fields.linear(u * last.bias)
+        else:
+            crossed = self.beside(self._crossed(fields, self.cross)).float()
+        return (crossed + self.mlp(fields)).squeeze(1)
+
+    def _crossed(self, fields: Fields, layers: Iterable[nn.Module]) -> Tensor:
+        """Each layer makes x into x + x0 ⊙ layer(x), so x is x0 ⊙ (1 + the layers' outputs)."""
+        x = x0 = fields.flat
+        factor = x0.new_ones(())
+        for layer in layers:
+            if self.training and x is x0 and isinstance(layer, nn.Linear):
+                factor = factor + fields.through(layer).float()
+            else:
+                factor = factor + layer(x).float()
+            x = x0 * factor
+        return x

@@ -5,11 +5,12 @@ IPNN, OPNN and PNN differ in the products that they add to the MLP's first layer
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ctrdist.config.model import Model
 from ctrdist.errors import JobError
-from ctrdist.model.fields import Fields, Shape
-from ctrdist.model.layers import MLP, glorot, inner_products, outer_products, pair_count
+from ctrdist.model.fields import Fields, Shape, aligned
+from ctrdist.model.layers import MLP, glorot, inner_products, outer_products, pair_count, pairs
 
 MAX_PRODUCTS = 2**16
 
@@ -34,9 +35,25 @@ class PairwiseInner(nn.Module):
     def __init__(self, shape: Shape, units: int) -> None:
         super().__init__()
         self.linear = _product_layer(pair_count(shape.fields), units, "model.inner: factorised")
+        self.shape = shape
 
     def forward(self, fields: Fields) -> Tensor:
+        if self.training and 1 < self.shape.numeric < self.shape.fields - 1:
+            return self._folded(fields)
         return self.linear(inner_products(fields.vectors))
+
+    def _folded(self, fields: Fields) -> Tensor:
+        """The same, but faster for large batches. A number's vector is x·v, and v is the same in
+        all rows: ⟨e, x·v⟩ = x·⟨e, v⟩, and ⟨v_i, v_j⟩ goes into the weights."""
+        e, x, v = fields.looked_up.contiguous(), fields.numbers, fields.numeric_vectors
+        i, j = torch.triu_indices(self.shape.fields, self.shape.fields, 1, device=x.device)
+        numeric = (i >= e.shape[1]).int() + (j >= e.shape[1])
+        weights = self.linear.weight.index_select(1, numeric.argsort(stable=True))
+        products = aligned([inner_products(e), (e @ v.T * x[:, None]).flatten(1)])
+        i, j = pairs(v[None])
+        direct, of_numbers = weights.split([weights.shape[1] - len(i), len(i)], 1)
+        folded = of_numbers * inner_products(v[None])
+        return linear(products, aligned([direct])) + linear(x[:, i] * x[:, j], folded)
 
 
 class FactorisedInner(nn.Module):
