@@ -29,7 +29,7 @@ def ours(order: dict, device: torch.device) -> peers.Step:
     launch = resolve_run(job, lambda preparation: preparation.run(), print)
     reading = launch.reading(order["rank"], order["world"], range(32))
     reuse_freed_memory()
-    trainer = Trainer(job, launch.layout, device)
+    trainer = Trainer(job, launch.layout, device, gpu_bytes=order.get("gpu_bytes"))
     trainer.tables.initialise()
     batches = enumerate(
         feed(itertools.cycle(list(read_ahead(reading))), trainer.tables, trainer.clock)

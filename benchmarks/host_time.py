@@ -3,7 +3,8 @@
     python -m benchmarks.host_time
 
 The reference model gets 4 rows a rank, so what is left of a step is Python, and the passes over the
-head's weights. A GPU would do those passes; an MLP of 3 × 8 shows the step without them.
+head's weights. A GPU would do those passes; an MLP of 3 × 8 shows the step without them. A GPU
+would also call FBGEMM and mask the update, which the last column does on CPU.
 """
 
 import contextlib
@@ -24,7 +25,9 @@ ROUNDS, STEPS = 15, 200
 
 
 @contextlib.contextmanager
-def contender(checkout: str, world: int, width: int) -> Iterator[tuple[float, Callable[[], float]]]:
+def contender(
+    checkout: str, world: int, width: int, as_gpu: bool = False
+) -> Iterator[tuple[float, Callable[[], float]]]:
     """The collectives of a step, and a function that measures its milliseconds."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
         keys = [*workload.overrides(100_000), "tables.sharding=table_wise"]
@@ -37,6 +40,7 @@ def contender(checkout: str, world: int, width: int) -> Iterator[tuple[float, Ca
             "overrides": [*keys, f"train.batch_size={4 * world}"],
             "world": world,
             "scratch": scratch,
+            "gpu_bytes": 80 * 10**9 if as_gpu else None,
             "cores": workload.CORES[-1:],
         }
         script = Path(__file__).with_name("pretended_ranks.py")
@@ -54,20 +58,21 @@ def contender(checkout: str, world: int, width: int) -> Iterator[tuple[float, Ca
 
 
 def main() -> None:
-    rows = [
-        ["MLP", "ranks", f"{workload.RELEASE}, ms", "now, ms", "ratio", "collectives then", "now"]
-    ]
+    rows = [["MLP", "ranks", f"{workload.RELEASE}, ms", "collectives", "now, ms", "ratio"]]
+    rows[0] += ["collectives", "a GPU's step, ms", "ratio"]
+    here = str(Path(__file__).parents[1])
     for width, world in itertools.product((400, 8), (1, 8)):
         with contextlib.ExitStack() as stack:
-            checkouts = workload.released(), str(Path(__file__).parents[1])
-            both = [stack.enter_context(contender(path, world, width)) for path in checkouts]
-            turns = [[measure() for _, measure in both] for _ in range(ROUNDS)]
-        then, now = zip(*turns, strict=True)
-        times = [workload.spread(own, ".2f") for own in (then, now)]
-        ratio = f"{median(now) / median(then):.2f}"
-        rows.append(
-            [f"3 × {width}", str(world), *times, ratio, *(f"{count:g}" for count, _ in both)]
+            kinds = (workload.released(), False), (here, False), (here, True)
+            made = [stack.enter_context(contender(path, world, width, gpu)) for path, gpu in kinds]
+            turns = [[measure() for _, measure in made] for _ in range(ROUNDS)]
+        then, *others = zip(*turns, strict=True)
+        now, as_gpu = (
+            (workload.spread(own, ".2f"), f"{median(own) / median(then):.2f}") for own in others
         )
+        before, after, _ = (f"{count:g}" for count, _ in made)
+        label = f"3 × {width}", str(world)
+        rows.append([*label, workload.spread(then, ".2f"), before, *now, after, *as_gpu])
     print(workload.hardware(), aligned(rows), sep="\n")
 
 

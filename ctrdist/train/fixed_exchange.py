@@ -1,6 +1,6 @@
 """The exchange for whole tables and one id per lookup, where all sizes follow from the batch's.
 
-It takes one all-to-all each for ids, vectors and gradients, and calls FBGEMM's kernels directly.
+It takes one all-to-all each for ids, vectors and gradients, and calls the kernels directly.
 TorchRec would first exchange the ids' counts and lengths, and make the host wait for the counts.
 """
 
@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,35 @@ from ctrdist.features.layout import Layout
 from ctrdist.train.clock import Clock
 from ctrdist.train.exchange import Copy, Groups, Ids
 from ctrdist.train.torchrec_internals import Kernel
+
+
+class SingleIds(Protocol):
+    """A kernel that looks up one id per row in each of its `lookups`."""
+
+    lookups: list[int]
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """[lookups, rows] → [rows, floats]"""
+
+    def update(self, gradients: Tensor) -> None:
+        """The backward pass of the last lookup."""
+
+
+class FbgemmKernel:
+    """A `SingleIds` for any device, data type and optimizer."""
+
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+        self.lookups, self._module, self._output = kernel.lookups, kernel.module, torch.empty(0)
+        self._offsets = functools.lru_cache(4)(
+            lambda bags: torch.arange(bags + 1, dtype=torch.int32, device=device)
+        )
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        self._output = self._module(ids.reshape(-1), self._offsets(ids.numel()))
+        return self._output.detach()
+
+    def update(self, gradients: Tensor) -> None:
+        self._output.backward(gradients)
 
 
 class _Shuffle(NamedTuple):
@@ -37,7 +66,8 @@ class FixedExchange:
         self,
         layout: Layout,
         widths: Sequence[int],
-        kernels: Sequence[Kernel],
+        sharded: Sequence[SingleIds],
+        replicated: Sequence[SingleIds],
         device: torch.device,
         bf16: bool,
     ) -> None:
@@ -45,8 +75,7 @@ class FixedExchange:
         self._widths, self._groups, self._device = widths, layout.groups, device
         self._world, self._unit = dist.get_world_size(), math.gcd(*widths)
         self._sent_as = torch.bfloat16 if bf16 and self._world > 1 else torch.float32
-        self._sharded = [kernel for kernel in kernels if kernel.fused]
-        self._replicated = [kernel for kernel in kernels if not kernel.fused]
+        self._sharded, self._replicated = sharded, replicated
         own = [i for kernel in self._sharded for i in kernel.lookups]
         owned: list[Any] = [None] * self._world
         dist.all_gather_object(owned, own)
@@ -58,9 +87,6 @@ class FixedExchange:
         self._floats = [sum(widths[i] for i in lookups) for lookups in owned]
         self._own_count, self._own_floats = len(own), sum(widths[i] for i in own)
         self._shuffle = functools.lru_cache(4)(self._new_shuffle)
-        self._offsets = functools.lru_cache(16)(
-            lambda bags: torch.arange(bags + 1, dtype=torch.int32, device=device)
-        )
         self._outputs: list[Tensor] = []
         self._gradients: list[Tensor] = []
         self._sending: Any = None
@@ -91,19 +117,19 @@ class FixedExchange:
 
     def look_up(self, ids: Ids, clock: Clock) -> Groups:
         rows = ids.parts[1].shape[1]
-        sharded = self._run(self._sharded, ids.parts[0])
-        flat = [_joined([output.detach() for output in sharded], 1, self._device).view(-1)]
+        sharded = _look_up(self._sharded, ids.parts[0])
+        flat = [_joined(sharded, 1, self._device).view(-1)]
         if self._travels:
             sent = flat[0].to(self._sent_as if torch.is_grad_enabled() else torch.float32)
             received = sent.new_empty(rows * sum(self._floats))
             sending = dist.all_to_all_single(received, sent, *self._sizes(rows), async_op=True)
-        replicated = self._run(self._replicated, ids.parts[1])
+        replicated = _look_up(self._replicated, ids.parts[1])
         clock.lap("lookup")
         if self._travels:
             sending.wait()
             flat = [received.float()]
         self._outputs = [*sharded, *replicated]
-        flat += [output.detach().view(-1) for output in replicated]
+        flat += [output.view(-1) for output in replicated]
         vectors = self._shuffled(_joined(flat, 0, self._device), self._shuffle(rows).to_groups)
         shapes = {g: (rows, len(own), self._widths[own[0]]) for g, own in self._groups.items()}
         parts = _split(vectors, [math.prod(shape) for shape in shapes.values()], 0)
@@ -128,15 +154,10 @@ class FixedExchange:
             received, *gradients = (adjust(part.float()) for part in self._gradients)
             if floats := [output.shape[1] for output in self._outputs[: len(self._sharded)]]:
                 gradients[:0] = _split(received.view(-1, self._own_floats), floats, 1)
-            pairs = zip(gradients, self._outputs, strict=True)
-            torch.autograd.backward(self._outputs, [g.contiguous().view_as(x) for g, x in pairs])
+            kernels = *self._sharded, *self._replicated
+            for kernel, gradient, output in zip(kernels, gradients, self._outputs, strict=True):
+                kernel.update(gradient.contiguous().view_as(output))
         self._outputs, self._gradients, self._sending = [], [], None
-
-    def _run(self, kernels: Sequence[Kernel], ids: Tensor) -> list[Tensor]:
-        """[lookups, rows] → [rows, floats] for each kernel."""
-        parts = _split(ids, [len(kernel.lookups) for kernel in kernels], 0) if kernels else []
-        pairs = zip(kernels, parts, strict=True)
-        return [kernel.module(own.reshape(-1), self._offsets(own.numel())) for kernel, own in pairs]
 
     def _sizes(self, rows: int) -> tuple[list[int], list[int]]:
         """The floats of the vectors that this rank gets from each rank, and that it sends."""
@@ -156,6 +177,12 @@ class FixedExchange:
         groups = [torch.cat([places[i] for i in own], 1).view(-1) for own in self._groups.values()]
         index = torch.cat(groups)
         return _Shuffle(index.int(), index.argsort().int())
+
+
+def _look_up(kernels: Sequence[SingleIds], ids: Tensor) -> list[Tensor]:
+    """[lookups, rows] → [rows, floats] for each kernel."""
+    parts = _split(ids, [len(kernel.lookups) for kernel in kernels], 0) if kernels else []
+    return [kernel.look_up(own) for kernel, own in zip(kernels, parts, strict=True)]
 
 
 def _joined(parts: list[Tensor], dim: int, device: torch.device) -> Tensor:

@@ -140,6 +140,11 @@ def compiles(job: Job, rows: int, device: torch.device) -> bool:
 
 
 def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Compiles for fixed shapes, and on a GPU into CUDA graphs."""
+    """Compiles for fixed shapes, and on a GPU into CUDA graphs.
+
+    A `torch.autograd.grad` in `function` joins the forward pass's graph, so both are one launch.
+    If it goes on into earlier tensors, such as pooled histories, it stays a graph of its own.
+    """
     mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, dynamic=False, mode=mode)
+    with_backward = torch._dynamo.config.patch(trace_autograd_ops=True)
+    return with_backward(torch.compile(function, dynamic=False, mode=mode))

@@ -4,6 +4,7 @@ import functools
 import math
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,7 +50,7 @@ class Trainer:
         self.bf16, self.compiled = bool(bf16), runtime.compiles(job, rows, device)
         self.network = Network(job, layout, label_mean).to(device)
         self.tables = ShardedTables(
-            job, layout, self.network.widths, device, self.bf16, node, gpu_bytes
+            job, layout, self.network.widths, device, self.bf16, node, gpu_bytes, self.compiled
         )
         self.optimizer = dense_optimizer(job, self.network, self.tables.replicated.values())
         self.totals = torch.zeros(4, dtype=torch.float64, device=device)
@@ -70,7 +71,9 @@ class Trainer:
         # is masked instead. Fused Adam can't be masked: its momentum moves an embedding even when
         # the gradient is zero.
         self._masked = self.tables.machines.device == "cuda" and job.tables.optimizer != "adam"
-        self._fast_loss = runtime.compiled(self._loss, device) if self.compiled else self._loss
+        self._fast_passes = (
+            runtime.compiled(self._passes, device) if self.compiled else self._passes
+        )
 
     def step(self, batch: DeviceBatch, number: int, batch_rows: int, lr_scale: float = 1) -> None:
         """Runs step `number`, counted from 0. `batch_rows` is the global batch's row count."""
@@ -162,11 +165,7 @@ class Trainer:
             return self.network.inputs.pool_histories(groups, positions)
 
     def _loss(
-        self,
-        labels: Tensor,
-        weights: Tensor | None,
-        dense_features: Tensor,
-        vectors: dict[str, Tensor],
+        self, labels: Tensor, weights: Tensor | None, dense_features: Tensor, vectors: Groups
     ) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
             logits = self.network(dense_features, vectors)
@@ -176,6 +175,11 @@ class Trainer:
         else:
             losses = self.network.losses(logits, labels)
         return (losses if weights is None else losses * weights[:, None]).sum()
+
+    def _passes(self, wanted: list[Tensor], scale: Tensor, *inputs: Any) -> list[Tensor]:
+        """Forward and backward: the loss, and then the gradients of `scale` times the loss."""
+        loss = self._loss(*inputs)
+        return [loss.detach(), *torch.autograd.grad(loss, wanted, scale, materialize_grads=True)]
 
     def _gradients(
         self, batch: DeviceBatch, looked_up: Groups, batch_rows: int
@@ -191,16 +195,14 @@ class Trainer:
         wanted = [*self._parameters, *(part.requires_grad_() for part in looked_up.values())]
         if real:
             inputs = self.last_inputs = batch.dense_features, self._head_inputs(batch, looked_up)
-            # The loss is compiled for one shape: this rank's rows of a full batch, which may be
+            # The passes are compiled for one shape: this rank's rows of a full batch, which may be
             # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
             usual_shape = real == len(wanted[count]) or batch_rows == self.job.train.batch_size
             if self.compiled:
                 torch.compiler.cudagraph_mark_step_begin()
-            loss = (self._fast_loss if usual_shape else self._loss)(
-                batch.labels, batch.weights, *inputs
+            loss, *gradients = (self._fast_passes if usual_shape else self._passes)(
+                wanted, self._constant(1 / batch_rows), batch.labels, batch.weights, *inputs
             )
-            scale = self._constant(1 / batch_rows)
-            gradients = list(torch.autograd.grad(loss, wanted, scale, materialize_grads=True))
         else:
             loss, gradients = self._zero, [torch.zeros_like(tensor) for tensor in wanted]
         rows = self._constant(real)

@@ -17,15 +17,17 @@ from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.train import first_values, torchrec_internals
 from ctrdist.train.clock import Clock
+from ctrdist.train.cpu_kernel import CpuKernel
 from ctrdist.train.decay import SMALLEST_SCALE, Decay, Scales
 from ctrdist.train.exchange import Exchange, Groups, Ids
-from ctrdist.train.fixed_exchange import FixedExchange
+from ctrdist.train.fixed_exchange import FbgemmKernel, FixedExchange, SingleIds
 from ctrdist.train.jagged_exchange import JaggedExchange, bf16_codecs
 from ctrdist.train.machines import machines_of, this_worker
 from ctrdist.train.memory import padded
 from ctrdist.train.placement import collection, has_fixed_sizes, lr_factor, shared_plan
 from ctrdist.train.routing import Routing
 from ctrdist.train.shard import Part, Shard, replicated_shard
+from ctrdist.train.torchrec_internals import Kernel
 
 _FUSED = {
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -48,6 +50,7 @@ class ShardedTables:
         bf16: bool,
         node: str = socket.gethostname(),
         gpu_bytes: int | None = None,
+        compiled: bool = False,
     ) -> None:
         self.job, self.layout, self.widths, self.device = job, layout, widths, device
         workers: list[Any] = [None] * dist.get_world_size()
@@ -91,9 +94,18 @@ class ShardedTables:
         self.exchange: Exchange
         if whole and has_fixed_sizes(job, layout):
             floats = [padded(widths[lookup.table]) for lookup in layout.lookups]
-            self.exchange = FixedExchange(layout, floats, kernels, device, bf16)
+            sharded = [self._single_ids(kernel, compiled) for kernel in self._fused]
+            replicated = [FbgemmKernel(kernel, device) for kernel in self._dense]
+            self.exchange = FixedExchange(layout, floats, sharded, replicated, device, bf16)
         else:
             self.exchange = JaggedExchange(self.routing, self.collections, codecs, device)
+
+    def _single_ids(self, kernel: Kernel, compiled: bool) -> SingleIds:
+        """`CpuKernel` takes seconds to compile, so only a run that compiles its head uses it."""
+        settings = self.machines.device, self.job.tables.optimizer, self.job.tables.dtype
+        if compiled and settings == ("cpu", "rowwise_adagrad", "fp32"):
+            return CpuKernel(kernel)
+        return FbgemmKernel(kernel, self.device)
 
     def initialise(
         self,

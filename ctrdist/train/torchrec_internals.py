@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchrec.distributed import comm, comm_ops, embeddingbag
 from torchrec.distributed.batched_embedding_kernel import (
+    BaseBatchedEmbeddingBag,
     BatchedDenseEmbeddingBag,
     BatchedFusedEmbeddingBag,
 )
@@ -65,6 +67,8 @@ def sharded_collection(*arguments: Any, per_node: int, timeout: timedelta) -> An
     with (
         process.environment({"LOCAL_WORLD_SIZE": str(per_node)}),  # TorchRec's ranks per node
         process.attribute(embeddingbag, "DistributedDataParallel", _NoDDP),
+        # It would draw weights on one thread, which `first_values` or a checkpoint then replaces.
+        process.attribute(BaseBatchedEmbeddingBag, "init_parameters", lambda kernel: None),
     ):
         collection = embeddingbag.ShardedEmbeddingBagCollection(*arguments)
     # Table-row-wise sharding makes these process groups, with torch's default timeout.
@@ -119,6 +123,26 @@ class Kernel:
         """FBGEMM's own `set_optimizer_step` waits for the device, and misses the host's copy."""
         self.module.iter.fill_(step)
         self.module.iter_cpu.fill_(step)
+
+    def flat_state(self) -> tuple[Tensor, Tensor, np.ndarray]:
+        """On CPU: the tables' weights, row-wise Adagrad's sums, and a record for each lookup.
+
+        It has where the lookup's table starts in both, its shape, and its column in the output.
+        """
+        module = self.module
+        columns = {
+            "weights": module.weights_offsets,
+            "sums": module.momentum1_offsets,
+            "rows": module.rows_per_table,
+            "width": module.D_offsets.diff(),
+            "column": module.D_offsets[:-1],
+        }
+        record = [(name, np.int64) for name in columns]
+        lookups = np.rec.fromarrays([x.numpy() for x in columns.values()], record)
+        return module.weights_host.detach(), module.momentum1_host.detach(), np.asarray(lookups)
+
+    def lr_and_eps(self) -> tuple[float, float]:
+        return self.module.get_learning_rate(), self.module.optimizer_args.eps
 
     def take_gradient(self) -> Tensor:
         """The flat gradient of all replicated tables. The next backward pass starts from none."""

@@ -1,15 +1,21 @@
 """The compiled head against the eager one."""
 
+import itertools
+
+import pytest
 import torch
 
 from ctrdist.dataset.batch import read_ahead
+from ctrdist.model.heads.deepfm import DeepFM
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.jobs import assert_same, launch_of, make_job
+from tests.rankers import ranker_job
 from tests.ranks import TWO, device, on_ranks
+from tests.train.test_fixed_exchange import SINGLE
 
 
-def both(folder, changes, world, look):
+def both(folder, changes, world, look, make_job=make_job):
     """What `look(trainer, reading)` gives on each rank: compiled, and then eager."""
     launches = [launch_of(make_job(folder, changes | {"train.compile": c})) for c in (True, False)]
 
@@ -33,6 +39,41 @@ def test_every_rank_of_an_uneven_batch_compiles_once_and_trains_as_eagerly(tmp_p
     for (compiled, graphs), (eager, _) in both(tmp_path, changes, TWO, train):
         assert graphs == 1
         assert_same(compiled, eager, 1e-4)
+
+
+NUMBERS = {"features.age": {"kind": "numeric"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "make", "is_one_graph"),
+    [
+        (SINGLE | NUMBERS | {"model.name": "ipnn"}, make_job, True),
+        (SINGLE | {"model.name": "dcnv2"}, make_job, True),
+        ({"model.head": f"{__name__}:WithGraphBreak"}, make_job, False),
+        ({"model.sequence": "din"}, ranker_job, False),
+    ],
+    ids=["ipnn", "dcnv2", "graph break", "histories"],
+)
+def test_both_passes_are_one_graph_where_they_can_be(tmp_path, changes, make, is_one_graph):
+    def train(trainer, reading):
+        batches = itertools.islice(feed(read_ahead(reading), trainer.tables, trainer.clock), 3)
+        with torch.profiler.profile() as profile:
+            for number, batch in enumerate(batches):
+                trainer.step(batch, number, trainer.job.train.batch_size)
+        separate = any("CompiledFunctionBackward" in event.name for event in profile.events())
+        return {s.name: s.tensor.cpu() for s in trainer.state()}, separate
+
+    changes = changes | {"train.optimizer": "sgd", "tables.initial_sum": 1}
+    (((compiled, separate), (eager, _)),) = both(tmp_path, changes, 1, train, make)
+    assert separate != is_one_graph
+    assert_same(compiled, eager, 1e-4)
+
+
+class WithGraphBreak(DeepFM):
+    def forward(self, fields):
+        logits = super().forward(fields)
+        torch._dynamo.graph_break()
+        return 2 * logits
 
 
 def test_bf16_dropout_and_batch_norm_give_the_eager_distribution(tmp_path):
