@@ -49,7 +49,7 @@ def encode_piece(encoder: Encoder, earlier: Encoder | None, uri: str, piece: Pie
                 {c: _bit_sum(own[c].chunks) for c in own.column_names if c not in as_read}
             )
             sums[split].update(
-                {c: _bit_sum([x[chosen & ~np.isnan(x)]]) for c, x in as_read.items()}
+                {c: _bit_sum([x.view(np.uint32) * (chosen & (x == x))]) for c, x in as_read.items()}
             )
             tally.add_rows(split, encoder, examples, ids, chosen)
         bad += sorted(examples.raw.bad, key=lambda row: row.line)

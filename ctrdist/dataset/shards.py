@@ -128,19 +128,22 @@ def unit_size(rows: Any) -> Any:
 
 
 def write_shard(uri: str, table: pa.Table) -> None:
-    with storage.writing(uri) as file:
-        pq.write_table(
-            table,
-            file,
-            row_group_size=unit_size(len(table)),
-            # LZ4 files are 1.5 times as large as zstd's, but 3 times as fast to write and read.
-            compression="lz4",
-            use_byte_stream_split=True,
-            use_dictionary=False,
-            write_statistics=False,
-            write_page_checksum=True,
-            write_batch_size=UNIT_ROWS,
-        )
+    # No value is null. Saying so spares Parquet's definition levels, a fifth of the time to write.
+    schema = pa.schema(field.with_nullable(False) for field in table.schema)
+    # In memory first, because Arrow would take the GIL for each page that it writes to our file.
+    pq.write_table(
+        pa.Table.from_arrays(table.columns, schema=schema),
+        content := pa.BufferOutputStream(),
+        row_group_size=unit_size(len(table)),
+        # LZ4 files are 1.5 times as large as zstd's, but 3 times as fast to write and read.
+        compression="lz4",
+        use_byte_stream_split=True,
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+        write_batch_size=UNIT_ROWS,
+    )
+    storage.write(uri, content.getvalue())
 
 
 def read_units(units: Iterable[tuple[str, int]]) -> pa.Table:
@@ -158,7 +161,8 @@ def read_units(units: Iterable[tuple[str, int]]) -> pa.Table:
             tables |= {
                 (uri, group): shard.read_row_group(group, use_threads=False) for group in groups
             }
-    return pa.concat_tables(tables[unit] for unit in units)
+    # The columns of older shards are nullable.
+    return pa.concat_tables((tables[unit] for unit in units), promote_options="default")
 
 
 def _fetch(wanted: tuple[str, list[int]]) -> tuple[contextlib.ExitStack, pq.ParquetFile]:

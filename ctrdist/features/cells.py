@@ -17,11 +17,11 @@ from ctrdist.config.data import seconds
 from ctrdist.config.tasks import Objective
 from ctrdist.errors import JobError
 from ctrdist.features.hashing import text_keys
+from ctrdist.features.numeric import FLOAT32_MAX, whole_numbers
 from ctrdist.features.spelling import usual_spelling
 from ctrdist.formats.arrays import is_list, plain, printable
 from ctrdist.formats.parse import Raw
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "\\n")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 POSITIVE, NEGATIVE = ("1", "+1", "true", "yes"), ("0", "-1", "false", "no")
@@ -112,6 +112,8 @@ def _keys_of(words: tuple[str, ...]) -> np.ndarray:
 def numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
     """float64 values within float32's range. A missing value is NaN."""
     array = cells.array
+    if types.is_string(array.type) and not missing and (values := whole_numbers(array)) is not None:
+        return values
     if not (types.is_integer(array.type) or types.is_floating(array.type)):
         array = array if types.is_boolean(array.type) else _parsed(cells, missing)
     doubles = array if types.is_float64(array.type) else array.cast(pa.float64(), safe=False)

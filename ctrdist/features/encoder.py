@@ -11,9 +11,10 @@ import pyarrow as pa
 from ctrdist.config.features import Field
 from ctrdist.config.job import Job
 from ctrdist.features import bags, buckets, cells, sequences
-from ctrdist.features.cells import FLOAT32_MAX, Keys
+from ctrdist.features.cells import Keys
 from ctrdist.features.hashing import crossed_keys, hashed_ids
 from ctrdist.features.layout import Layout, layout_of, ordered_fields, side_by_side
+from ctrdist.features.numeric import scaled
 from ctrdist.features.vectors import Vectors, vectors
 from ctrdist.features.vocabulary import MISSING, UNSEEN, Vocabulary
 from ctrdist.formats.parse import Raw
@@ -164,17 +165,6 @@ class Encoder:
             mean, deviation = self.fitted[f"moments/{field.name}"]
             x = (x - mean) / deviation
         return scaled(x, field.feature.scale == "log")
-
-
-def scaled(x: np.ndarray, is_log: bool | np.ndarray) -> np.ndarray:
-    """As float32, with 0 for a missing number. `is_log` may have a flag for each column."""
-    x = x.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32, order="C")
-    x[np.isnan(x)] = 0
-    if is_log is False:
-        return x
-    # Computed in float64: NumPy's float32 log1p rounds differently on CPUs with AVX-512.
-    logs = np.copysign(np.log1p(np.abs(x), dtype=np.float64).astype(np.float32), x)
-    return logs if is_log is True else np.where(is_log, logs, x)
 
 
 def _columns(fields: Iterable[Field]) -> list[str]:

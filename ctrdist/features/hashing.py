@@ -8,49 +8,50 @@ import numba
 import numpy as np
 import pyarrow as pa
 
+from ctrdist.formats.arrays import text_buffers
+
 SKETCH_BITS = 10
 _U = np.uint64
 _TRUE, _FALSE = np.frombuffer(b"true", np.uint8), np.frombuffer(b"false", np.uint8)
 _kernel = numba.njit(cache=True, nogil=True)
+_inlined = numba.njit(inline="always")
 
 
 def text_keys(texts: pa.Array) -> np.ndarray:
     """The key of each string. ` 7 `, `7.0` and `7` are one value, and so are `True` and `true`."""
     if not len(texts):
         return np.zeros(0, np.int64)
-    _, offsets, content = texts.buffers()
-    starts = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
-    arrays = starts, np.frombuffer(content or b"", np.uint8)
-    for array in arrays:
-        array.flags.writeable = False  # else numba compiles each mix of read-only and writable
-    keys = _text_keys(*arrays)
-    return keys * texts.is_valid().to_numpy(False) if texts.null_count else keys
+    return _text_keys(*text_buffers(texts))
 
 
 @_kernel
-def _text_keys(starts: np.ndarray, content: np.ndarray) -> np.ndarray:
-    keys = np.zeros(len(starts) - 1, np.int64)
+def _text_keys(starts: np.ndarray, content: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    keys, present = np.zeros(len(starts) - 1, np.int64), np.zeros(len(starts) - 1, np.bool_)
     for row in range(len(keys)):
-        start, stop = starts[row], starts[row + 1]
-        while start < stop and content[start] <= 32:
+        start, stop = np.int64(starts[row]), np.int64(starts[row + 1])
+        while start < stop and content[_U(start)] <= 32:
             start += 1
-        while start < stop and content[stop - 1] <= 32:
+        while start < stop and content[_U(stop - 1)] <= 32:
             stop -= 1
         if start == stop:
             continue
         lower = 0
-        if content[stop - 1] == 48:
+        # Testing both bytes at once spares most ids a mispredicted branch.
+        last, before = content[_U(stop - 1)], content[_U(max(stop - 2, start))]
+        if (last == 48) & ((before == 48) | (before == 46)):
             stop = _without_zero_decimals(content, start, stop)
         elif 4 <= stop - start <= 5 and _is_boolean(content, start, stop):
             lower = 32
         state = _U(0xCBF29CE484222325)
-        for i in range(start, stop):
-            state = (state ^ _U(content[_U(i)] | lower)) * _U(0x100000001B3)
-        keys[row] = np.int64(_mix(state)) or 1
+        for i in range(_U(start), _U(stop)):
+            state = (state ^ _U(content[i] | lower)) * _U(0x100000001B3)
+        keys[row], present[row] = state, valid[row]
+    for row in range(len(keys)):  # in a loop of its own, the CPU works on more rows at once
+        keys[row] = (np.int64(_mix(_U(keys[row]))) or 1) * present[row]
     return keys
 
 
-@_kernel
+@_inlined
 def _without_zero_decimals(content: np.ndarray, start: int, stop: int) -> int:
     point = stop - 1
     while point > start and content[point] == 48:
@@ -63,7 +64,7 @@ def _without_zero_decimals(content: np.ndarray, start: int, stop: int) -> int:
     return point
 
 
-@_kernel
+@_inlined
 def _is_boolean(content: np.ndarray, start: int, stop: int) -> bool:
     word = _TRUE if stop - start == 4 else _FALSE
     same = 0

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist.features import cells, kernels
-from ctrdist.features.encoder import Encoder, crossed_ids, scaled
+from ctrdist.features.encoder import Encoder, crossed_ids
+from ctrdist.features.numeric import scaled
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.frames import IN_MEMORY
 from ctrdist.formats.parse import Raw

@@ -75,3 +75,18 @@ def _uuid_texts(uuids: pa.Array) -> pa.Array:
     spelled = np.ascontiguousarray(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))
     missing = uuids.is_null().to_numpy(False)
     return pa.array(spelled.view("S36")[:, 0], pa.binary(), mask=missing).view(pa.string())
+
+
+def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For compiled loops: where each string starts, [strings + 1], the bytes of all, and whether
+    each is valid. A null may have bytes too."""
+    bitmap, offsets, content = texts.buffers()
+    starts = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    valid = np.ones(len(texts), np.uint8)
+    if texts.null_count:
+        bits = np.frombuffer(bitmap, np.uint8, offset=texts.offset // 8)
+        valid = np.unpackbits(bits, count=texts.offset % 8 + len(texts), bitorder="little")
+    arrays = starts, np.frombuffer(content or b"", np.uint8), valid[len(valid) - len(texts) :]
+    for array in arrays:
+        array.flags.writeable = False  # else numba compiles each mix of read-only and writable
+    return arrays

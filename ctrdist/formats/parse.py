@@ -179,6 +179,7 @@ def _delimited(
         csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_LINE + 3),
         csv.ParseOptions(
             delimiter=dialect.delimiter,
+            quote_char='"' if b'"' in chunk.content else False,  # it parses faster without
             newlines_in_values=bool((np.diff(chunk.bounds.lines) > 1).any()),
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,

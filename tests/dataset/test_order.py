@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ctrdist.dataset import batch
 from ctrdist.dataset.batch import Reading, read_ahead
 from ctrdist.dataset.order import Order, dealt
-from ctrdist.dataset.shards import unit_size, write_shard
+from ctrdist.dataset.shards import read_units, unit_size, write_shard
 from ctrdist.features.layout import Layout, Lookup
 
 
@@ -106,3 +106,13 @@ def test_each_row_group_of_held_out_rows_is_decoded_by_one_rank(
 def test_in_order_a_rank_reads_only_the_row_groups_that_hold_its_rows():
     order = Order((2**20,) * 2, 65_536, shuffle=False, shuffle_rows=2**21)
     assert [len(order.read(0, rank, 16)[0]) for rank in range(16)] == [order.steps] * 16
+
+
+def test_shards_with_and_without_nullable_columns_are_read_together(tmp_path):
+    """As after a `prepare` that an older release began."""
+    table, (old, new) = (
+        pa.table({"id0": [1, 2], "id1": [[3], []]}),
+        (f"{tmp_path}/{n}" for n in "ab"),
+    )
+    pq.write_table(table, old), write_shard(new, table)
+    assert read_units([(new, 0), (old, 0)]).to_pylist() == 2 * table.to_pylist()
