@@ -5,6 +5,7 @@
 The reference job on 1 and on 2 workers, with prepared data and no compiling.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def first_step(checkout: str, workers: int) -> float:
 
 def main() -> None:
     checkouts = workload.released(), str(Path(__file__).parents[1])
+    for path in checkouts:  # as pip does when it installs
+        compileall.compile_dir(f"{path}/ctrdist", quiet=1)
     rows = [["workers", f"{workload.RELEASE}, s", "now, s", "ratio"]]
     for workers in (1, 2):
         turns = [[first_step(path, workers) for path in checkouts] for _ in range(1 + ROUNDS)]

@@ -16,6 +16,7 @@ from ctrdist.config.job import Job, Resources
 from ctrdist.config.load import JobSource, head_path, load_job
 from ctrdist.console import log
 from ctrdist.errors import JobError, require
+from ctrdist.process import collector_paused
 
 if TYPE_CHECKING:
     from ctrdist.dataset.shards import Prepared
@@ -96,7 +97,8 @@ def prepare(job: JobSource, *overrides: str) -> "Prepared":
 def train(job: JobSource, *overrides: str) -> dict[str, Any]:
     """Prepares the data if needed, trains or resumes, and evaluates. Returns `result.json`."""
     with _job(job, overrides) as loaded:
-        from ctrdist import driver
+        with collector_paused():
+            from ctrdist import driver
 
         return driver.train(loaded, log)
 

@@ -18,6 +18,7 @@ from ctrdist.dataset.prepare import Preparation
 from ctrdist.dataset.shards import Prepared
 from ctrdist.dataset.summary import describe
 from ctrdist.errors import JobError, require
+from ctrdist.process import collector_paused
 from ctrdist.run import trials
 from ctrdist.run.launch import check_model, preparation_for, resolve_run
 from ctrdist.run.local import train_here
@@ -97,7 +98,8 @@ def train(
         # Training uses torch's default process group, so it can't join a caller's.
         here = alone and not callbacks and not dist.is_initialized()
         if not here:
-            from ctrdist.on_ray import trainer
+            with collector_paused():
+                from ctrdist.on_ray import trainer
 
             trainer.check_head_is_picklable(job)
         launch = resolve_run(job, driver.prepare, log)

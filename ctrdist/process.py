@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,23 @@ def reuse_freed_memory() -> None:
     """
     for option, size in ((_TRIM_THRESHOLD, 2**30), (_TOP_PAD, 2**26), (_MMAP_THRESHOLD, 2**25)):
         ctypes.CDLL(None).mallopt(option, size)
+
+
+@contextlib.contextmanager
+def collector_paused(freeze: bool = False) -> Iterator[None]:
+    """For large imports, where the garbage collector would take a quarter of the time.
+
+    With `freeze`, it never visits the existing objects again: for ctrdist's own processes.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

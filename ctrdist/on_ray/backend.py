@@ -1,6 +1,9 @@
 """Ray Train's backend. Its controller imports this, so it must not import torch."""
 
+from ray import cloudpickle
 from ray.train.backend import Backend, BackendConfig
+
+from ctrdist.process import collector_paused
 
 
 class _Backend(Backend):
@@ -11,3 +14,10 @@ class SharedDevices(BackendConfig):
     """Starts no process group: the workers do that themselves."""
 
     backend_cls = _Backend
+
+
+def unpack_and_run(function: bytes) -> None:
+    """Unpickling the worker's function is what imports torch."""
+    with collector_paused(freeze=True):
+        run = cloudpickle.loads(function)
+    run()

@@ -25,6 +25,7 @@ class Needs:
     threads: int
     each: dict[str, int]
     """Ray's resources for one worker."""
+    embedded: bool = False
 
     def __str__(self) -> str:
         each = " and ".join(f"{count} {name}" for name, count in self.each.items())
@@ -62,7 +63,7 @@ def needs_of(job: Job, cluster: Cluster, runs: int = 1, log: Logger = discard) -
     share = max(1, cores() // (most * runs)) if cluster.embedded else 1
     threads = resources.cpus_per_worker or share
     each = {"CPU": 1 if cluster.embedded else threads} | ({"GPU": 1} if device == "cuda" else {})
-    needs = Needs(least, device, threads, each)
+    needs = Needs(least, device, threads, each, cluster.embedded)
     if largest is not None and (room := max(needs.room_in(*largest), needs.room_in(*now))) < least:
         where = "this machine" if cluster.embedded else "the cluster"
         raise JobError(f"resources: the job needs {needs}, and {where} can hold at most {room}")

@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import ray
@@ -34,6 +33,8 @@ _EMBEDDED = {
     "RAY_AUTH_MODE": "token",
     "RAY_idle_worker_killing_time_threshold_ms": "10000",  # new workers take seconds to import
     "RAY_process_group_cleanup_enabled": "0",  # else workers leave the group that we kill
+    "RAY_enable_metrics_collection": "0",
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",
@@ -82,12 +83,12 @@ def _attached(address: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _embedded(workers: int) -> Iterator[None]:
-    for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    for_workers = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with (
         _cleaned_up() as (scratch, group),
         process.environment(_EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}),
     ):
-        with _caller_undisturbed():
+        with _caller_undisturbed(), process.environment(for_workers):
             ray_internals.start_local_cluster(
                 scratch,
                 group,
@@ -96,7 +97,6 @@ def _embedded(workers: int) -> Iterator[None]:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                runtime_env={"env_vars": for_workers},
             )
         try:
             yield

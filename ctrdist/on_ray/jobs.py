@@ -22,7 +22,7 @@ from ctrdist.config.job import Job
 from ctrdist.config.load import job_text, load_job
 from ctrdist.errors import JobError, RunError
 from ctrdist.model import heads
-from ctrdist.on_ray.ray_internals import JobClient
+from ctrdist.on_ray.ray_internals import job_client
 from ctrdist.run.launch import check_model
 
 _ANSWER_SECONDS = 10
@@ -91,7 +91,7 @@ def stop(name: str, address: str) -> str:
 
 
 @contextlib.contextmanager
-def _client(address: str) -> Iterator[JobClient]:
+def _client(address: str) -> Iterator[Any]:
     url = urllib.parse.urlsplit(address)
     if url.scheme not in ("http", "https") or not url.netloc or "@" in url.netloc:
         raise JobError("--address: give the URL of Ray's dashboard, as in http://127.0.0.1:8265")
@@ -100,7 +100,7 @@ def _client(address: str) -> Iterator[JobClient]:
     logging.getLogger("ray").setLevel(logging.ERROR)
     try:
         _check(address, headers)
-        yield JobClient(address, headers=headers)
+        yield job_client(address, headers)
     except (requests.RequestException, ConnectionError) as error:
         causes = {"SSLError": "its certificate was refused", "ReadTimeout": "it does not answer"}
         cause = causes.get(type(error).__name__, "there is no connection")
@@ -129,7 +129,7 @@ def _token() -> str:
     return (token or (path.read_text() if path.is_file() else "")).strip()
 
 
-def _info(client: JobClient, name: str) -> Any:
+def _info(client: Any, name: str) -> Any:
     try:
         return client.get_job_info(name)
     except RuntimeError as error:  # Ray raises this for any HTTP status

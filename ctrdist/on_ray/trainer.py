@@ -20,9 +20,9 @@ from ctrdist.console import Logger
 from ctrdist.errors import JobError, RunError, Stopped, StoreError
 from ctrdist.model import heads
 from ctrdist.on_ray import worker
-from ctrdist.on_ray.backend import SharedDevices
+from ctrdist.on_ray.backend import SharedDevices, unpack_and_run
 from ctrdist.on_ray.capacity import Needs
-from ctrdist.on_ray.ray_internals import Abortable, DataParallelTrainer, original_error
+from ctrdist.on_ray.ray_internals import Trainer, original_error
 from ctrdist.run import status
 from ctrdist.run.launch import Launch
 from ctrdist.run.restarts import Lost, restarting
@@ -60,7 +60,7 @@ def train_on_ray(
     """
     job, display = launch.job, Display(launch.job.run_dir, log, bar)
 
-    def follow(workers: Future[None]) -> None:
+    def follow(workers: Future[Any]) -> None:
         earlier, asked, reminded = display.facts.get("started"), False, time.monotonic()
         while True:
             ended = wait([workers], status.poll_seconds(job.run_dir)).done
@@ -82,9 +82,10 @@ def train_on_ray(
                     log(needs.waiting())
 
     def attempt() -> None:
-        with (abortable := Abortable()).aborted_on_error():
-            # Off the main thread, Ray Train sets no handler of SIGINT.
-            follow(workers := in_background(lambda: _fit(launch, needs, [abortable, *callbacks])))
+        with tempfile.TemporaryDirectory() as scratch:  # checkpoints go straight to run_dir
+            trainer = _trainer(launch, needs, list(callbacks), scratch)
+            with trainer.aborted_on_error():
+                follow(workers := in_background(trainer.fit))
         if error := workers.exception():
             raise _cause(job, error)
 
@@ -95,29 +96,30 @@ def train_on_ray(
         restarting(job, log, attempt)
 
 
-def _fit(launch: Launch, needs: Needs, callbacks: list[Any]) -> None:
+def _trainer(launch: Launch, needs: Needs, callbacks: list[Any], scratch: str) -> Trainer:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     resources, head = launch.job.resources, heads.unimportable(launch.job.model)
     assignment = worker.Assignment(launch, needs.device, needs.threads, head)
+    packed = cloudpickle.dumps(lambda: worker.run(assignment))
     least, most = resources.worker_range
     environment = {"OMP_NUM_THREADS": str(needs.threads)} | resources.env
-    with tempfile.TemporaryDirectory() as scratch:  # checkpoints go straight to run_dir
-        DataParallelTrainer(
-            lambda: worker.run(assignment),
-            backend_config=SharedDevices(),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=least if least == most else (least, most),
-                use_gpu=needs.device == "cuda",
-                resources_per_worker=needs.each,
-                elastic_resize_monitor_interval_s=resources.resize_seconds,
-            ),
-            run_config=ray.train.RunConfig(
-                name=os.path.basename(launch.job.run_dir),
-                storage_path=scratch,
-                callbacks=callbacks,
-                worker_runtime_env={"env_vars": environment},
-            ),
-        ).fit()
+    return Trainer(
+        lambda: unpack_and_run(packed),
+        embedded=needs.embedded,
+        backend_config=SharedDevices(),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=least if least == most else (least, most),
+            use_gpu=needs.device == "cuda",
+            resources_per_worker=needs.each,
+            elastic_resize_monitor_interval_s=resources.resize_seconds,
+        ),
+        run_config=ray.train.RunConfig(
+            name=os.path.basename(launch.job.run_dir),
+            storage_path=scratch,
+            callbacks=callbacks,
+            worker_runtime_env={"env_vars": environment},
+        ),
+    )
 
 
 def _cause(job: Job, error: BaseException) -> BaseException:

@@ -24,7 +24,7 @@ from ctrdist.model import heads
 from ctrdist.on_ray.preflight import SHARED_STORAGE
 from ctrdist.on_ray.reports import reporting
 from ctrdist.on_ray.streams import reader_placement, stream
-from ctrdist.process import reuse_freed_memory
+from ctrdist.process import collector_paused, reuse_freed_memory
 from ctrdist.run.launch import Launch
 from ctrdist.run.restarts import Lost
 from ctrdist.run.status import Status
@@ -76,7 +76,8 @@ def _run(assignment: Assignment, rank: int, address: str) -> None:
     runtime.check_versions(runtime.installed(), assignment.device, f"the node {address}")
     if not storage.exists(f"{job.run_dir}/job.yaml"):
         raise JobError(f"the node {address} can't see {job.run_dir}; {SHARED_STORAGE}")
-    from ctrdist.run.worker import work  # imports TorchRec, which a driver need not have
+    with collector_paused(freeze=True):
+        from ctrdist.run.worker import work  # imports TorchRec, which a driver need not have
 
     reuse_freed_memory()
     if assignment.head:

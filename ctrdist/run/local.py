@@ -25,7 +25,8 @@ def train_here(launch: Launch, log: Logger, stop: threading.Event) -> None:
 
     There is no watchdog: it would end the caller's process, and a debugger's pause is no hang.
     """
-    from ctrdist.run.worker import work  # imports TorchRec, which a cluster's driver need not have
+    with process.collector_paused():
+        from ctrdist.run.worker import work  # imports TorchRec, which a driver need not have
 
     job, display = launch.job, Display(launch.job.run_dir, log)
 

@@ -32,15 +32,28 @@ def test_the_private_apis_are_where_they_were():
     assert "--autoscaling-config=" in inspect.getsource(services.start_monitor)
     assert "self._output_node" in inspect.getsource(StreamingExecutor)
     assert callable(JobSubmissionClient._do_request) and callable(TrainController.abort)
-    for subclass in (ray_internals.SleepWhenAhead, ray_internals.Abortable):
-        hooks = [name for name in vars(subclass) if name.startswith(("on_", "after_"))]
-        assert hooks and all(hasattr(subclass.__base__, name) for name in hooks)
+    for subclass in (
+        ray_internals.SleepWhenAhead,
+        ray_internals._NoDatasets,
+        ray_internals.Trainer,
+    ):
+        overriding = ("on_", "after_", "before_", "_create", "_initialize")
+        hooks = [name for name in vars(subclass) if name.startswith(overriding)]
+        assert hooks and all(hasattr(super(subclass, subclass), name) for name in hooks)
     cause = ValueError()
     for failure in (
         exceptions.UserExceptionWithTraceback(cause, ""),
         exceptions.WorkerHealthCheckFailedError("", cause),
     ):
         assert ray_internals.original_error(failure) is cause
+
+
+def test_only_the_dashboard_would_call_cloud_metadata_addresses():
+    """An embedded cluster starts no dashboard and no autoscaler: see `test_train`."""
+    calls = re.compile(r"get_(cluster_config_to_report|cloud_from_metadata_requests)\(")
+    files = (p for p in Path(ray.__file__).parent.rglob("*.py") if "autoscaler" not in p.parts)
+    callers = {path.name for path in files if calls.search(path.read_text())}
+    assert callers == {"usage_lib.py", "usage_stats_head.py"}
 
 
 def test_no_other_file_uses_a_private_module_of_ray():

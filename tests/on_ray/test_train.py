@@ -30,6 +30,7 @@ def test_the_demo_learns_listens_on_loopback_and_leaves_nothing_running(tmp_path
         demo.until_step(tmp_path / "ctrdist-demo/run", 1)
         pids = {demo.process.pid} | {process.pid for process in demo.started}
         sockets = [c for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"]
+        assert demo.named("raylet") and not demo.named("dashboard.py")  # it calls cloud hosts
         assert demo.end() == 0 and demo.left_behind() == []
     addresses = {ipaddress.ip_address(c.laddr.ip.removeprefix("::ffff:")) for c in sockets}
     assert addresses and all(address.is_loopback for address in addresses)
