@@ -55,18 +55,20 @@ def dense_step(optimizer: torch.optim.Optimizer, lr_scale: float, mask: Tensor |
     for group in optimizer.param_groups:
         group["lr"] = group["full_lr"] * lr_scale
     if isinstance(optimizer, torch.optim.Adam):
-        _adam_step(optimizer, None if mask is None else (~mask).float())
+        _adam_step(optimizer, mask)
     elif mask is None:
         optimizer.step()
     else:
         _undoable_step(optimizer, mask)
 
 
-def _adam_step(optimizer: torch.optim.Adam, skip: Tensor | None) -> None:
+def _adam_step(optimizer: torch.optim.Adam, mask: Tensor | None) -> None:
     """The kernels of `optimizer.step()`, without its Python, which costs the host 0.3 ms."""
     states = [[optimizer.state[p] for p in group["params"]] for group in optimizer.param_groups]
     steps = [state["step"] for own in states for state in own]
-    torch._foreach_add_(steps, 1)
+    taken = steps[0].new_ones(()) if mask is None else mask.float()
+    skip = None if mask is None else 1 - taken
+    torch._foreach_add_(steps, [taken] * len(steps))
     for group, own in zip(optimizer.param_groups, states, strict=True):
         torch._fused_adam_(
             group["params"],
@@ -84,8 +86,6 @@ def _adam_step(optimizer: torch.optim.Adam, skip: Tensor | None) -> None:
             maximize=False,
             found_inf=skip,
         )
-    if skip is not None:
-        torch._foreach_sub_(steps, [skip] * len(steps))
 
 
 def _undoable_step(optimizer: torch.optim.Optimizer, is_finite: Tensor) -> None:
