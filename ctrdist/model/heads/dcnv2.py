@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from ctrdist.config.model import Model
@@ -40,13 +41,10 @@ class DCNv2(nn.Module):
         return (crossed + self.mlp(fields)).squeeze(1)
 
     def _crossed(self, fields: Fields, layers: Iterable[nn.Module]) -> Tensor:
-        """Each layer makes x into x + x0 ⊙ layer(x), so x is x0 ⊙ (1 + the layers' outputs)."""
         x = x0 = fields.flat
-        factor = x0.new_ones(())
         for layer in layers:
             if self.training and x is x0 and isinstance(layer, nn.Linear):
-                factor = factor + fields.through(layer).float()
+                x = torch.addcmul(x, x0, fields.through(layer))
             else:
-                factor = factor + layer(x).float()
-            x = x0 * factor
+                x = torch.addcmul(x, x0, layer(x))
         return x
