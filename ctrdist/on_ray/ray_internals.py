@@ -89,7 +89,7 @@ def job_client(address: str, headers: dict[str, str] | None) -> Any:
     return Client(address, headers=headers)
 
 
-class Trainer(DataParallelTrainer):
+class RayTrainer(DataParallelTrainer):
     """Ray Train's trainer, but it starts sooner, and any thread can abort it.
 
     Each of Ray Train's helper actors takes two seconds to start, mostly one after another.

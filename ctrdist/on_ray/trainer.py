@@ -22,7 +22,7 @@ from ctrdist.model import heads
 from ctrdist.on_ray import worker
 from ctrdist.on_ray.backend import SharedDevices, unpack_and_run
 from ctrdist.on_ray.capacity import Needs
-from ctrdist.on_ray.ray_internals import Trainer, original_error
+from ctrdist.on_ray.ray_internals import RayTrainer, original_error
 from ctrdist.run import status
 from ctrdist.run.launch import Launch
 from ctrdist.run.restarts import Lost, restarting
@@ -96,14 +96,14 @@ def train_on_ray(
         restarting(job, log, attempt)
 
 
-def _trainer(launch: Launch, needs: Needs, callbacks: list[Any], scratch: str) -> Trainer:
+def _trainer(launch: Launch, needs: Needs, callbacks: list[Any], scratch: str) -> RayTrainer:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     resources, head = launch.job.resources, heads.unimportable(launch.job.model)
     assignment = worker.Assignment(launch, needs.device, needs.threads, head)
     packed = cloudpickle.dumps(lambda: worker.run(assignment))
     least, most = resources.worker_range
     environment = {"OMP_NUM_THREADS": str(needs.threads)} | resources.env
-    return Trainer(
+    return RayTrainer(
         lambda: unpack_and_run(packed),
         embedded=needs.embedded,
         backend_config=SharedDevices(),

@@ -35,7 +35,7 @@ def test_the_private_apis_are_where_they_were():
     for subclass in (
         ray_internals.SleepWhenAhead,
         ray_internals._NoDatasets,
-        ray_internals.Trainer,
+        ray_internals.RayTrainer,
     ):
         overriding = ("on_", "after_", "before_", "_create", "_initialize")
         hooks = [name for name in vars(subclass) if name.startswith(overriding)]
