@@ -27,6 +27,7 @@ from tests.jobs import (
     write_csv,
 )
 from tests.ranks import CUDA, TWO, RankDied, device, on_ranks
+from tests.train.test_fixed_exchange import SINGLE
 
 EXACT = 1e-5 * CUDA
 """A GPU's reductions need not repeat bit for bit."""
@@ -84,7 +85,9 @@ def test_a_killed_run_ends_bit_for_bit_as_an_unbroken_one(tmp_path, precision):
 
 
 def test_a_compiled_run_resumes_bit_for_bit(tmp_path):
-    broken, unbroken = both(tmp_path, {"train.compile": True, "checkpoint.every_steps": 3})
+    """With one id a field, the tables' kernel on CPU is compiled too."""
+    changes = SINGLE | {"train.compile": True, "checkpoint.every_steps": 3}
+    broken, unbroken = both(tmp_path, changes)
     train_until_killed(broken, 1, saved_step=3, more_steps=1)
     assert train(broken)["compiled"] and train(unbroken)["compiled"]
     assert_same(tensors_of(broken.run_dir), tensors_of(unbroken.run_dir), EXACT)

@@ -71,7 +71,8 @@ def test_prepared_data_holds_the_rows_that_are_prepared_today(stored):
     for split in old.splits:
         was, now = (read_units((s, 0) for s in p.splits[split].shards) for p in (old, new))
         assert len(was) == new.splits[split].rows
-        assert was.drop_columns("x0").equals(now.drop_columns("x0"))
+        assert was.drop_columns("x0").to_pydict() == now.drop_columns("x0").to_pydict()
+        assert was.schema.types == now.schema.types
         np.testing.assert_array_max_ulp(was["x0"].to_numpy(), now["x0"].to_numpy(), 1)
 
 
