@@ -76,6 +76,9 @@ def main() -> None:
     os.dup2(2, 1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # With so few rows, many units die and Adam's moments decay to subnormal numbers. Intel's CPUs
+    # take longer over those than over the rest of the step, and a GPU's host never sees them.
+    torch.set_flush_denormal(True)
     fork = multiprocessing.get_context("fork")
     others = [fork.Process(target=other_rank, args=(order, r)) for r in range(1, order["world"])]
     for other in others:
