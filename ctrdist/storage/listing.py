@@ -98,7 +98,11 @@ def _listed(folder: str, prefix: str = "", recursive: bool = False) -> Iterable[
         if prefix and s3.names(folder):
             return list(s3.entries(folder, prefix))
         system, path = resolve(folder or "/")
-        return list(system.get_file_info(fs.FileSelector(path, True, recursive)))
+        selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+        try:
+            return list(system.get_file_info(selector))
+        except FileNotFoundError:  # Arrow raises if the folder is made while it looks for it.
+            return list(system.get_file_info(selector))
 
 
 def _file(uri: str, info: fs.FileInfo) -> File:

@@ -45,6 +45,18 @@ def test_files_are_written_found_copied_and_removed(anywhere):
     assert storage.read_json(f"{anywhere}/a/day_2.gz") is None
 
 
+def test_a_folder_that_is_made_during_its_listing_is_listed(tmp_path, monkeypatch):
+    class Racing:
+        def get_file_info(self, selector):
+            if (tmp_path / "new").exists():
+                return fs.LocalFileSystem().get_file_info(selector)
+            (tmp_path / "new/step-1").mkdir(parents=True)
+            raise FileNotFoundError(selector.base_dir)
+
+    monkeypatch.setattr("ctrdist.storage.listing.resolve", lambda uri: (Racing(), uri))
+    assert storage.children(f"{tmp_path}/new") == ["step-1"]
+
+
 @pytest.mark.parametrize("size", [10, 20 * MIB])
 @pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])
 def test_a_failed_write_leaves_the_old_file(anywhere, size, failure):
