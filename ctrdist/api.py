@@ -222,12 +222,12 @@ def predict(
     return rows
 
 
-def serve(bundle: Place, host: str = "127.0.0.1", port: int = 8000) -> None:
+def serve(bundle: Place, host: str = "127.0.0.1", port: int = 8000, name: str = "ctrdist") -> None:
     """Scores rows over HTTP until it is stopped, and follows changes of the bundle."""
     require("serve", "starlette", "uvicorn", "prometheus_client")
     from ctrdist.serve.server import run
 
-    run(storage.absolute(bundle), host, port, os.environ.get("CTRDIST_TOKEN"), log)
+    run(storage.absolute(bundle), host, port, os.environ.get("CTRDIST_TOKEN"), log, name)
 
 
 def plan(

@@ -169,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(api.serve, lambda _: None, "bundle")
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, help="0 picks a free one (default: 8000)")
+    add("--name", help="the model's name in the /v2 routes (default: ctrdist)")
 
     add = command(api.plan, _plan, "job")
     add("--nodes", type=int, required=True, help="the number of training machines")

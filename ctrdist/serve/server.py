@@ -33,7 +33,7 @@ _JSON_LENGTH = "Inference-Header-Content-Length"
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def run(bundle: str, host: str, port: int, token: str | None, log: Logger) -> None:
+def run(bundle: str, host: str, port: int, token: str | None, log: Logger, name: str) -> None:
     if token == "":
         raise JobError("CTRDIST_TOKEN is empty; give it a secret, or unset it to serve without one")
     live = LiveBundle(bundle, log)
@@ -49,14 +49,17 @@ def run(bundle: str, host: str, port: int, token: str | None, log: Logger) -> No
         log("Warning: anyone who can reach this port can score rows; set CTRDIST_TOKEN.")
     # Requests run side by side, one to a core, so each keeps to one thread.
     pool = ThreadPoolExecutor(cores(), "scoring", torch.set_num_threads, (1,))
-    server = uvicorn.Server(uvicorn.Config(application(live, token, pool), log_level="warning"))
+    app = application(live, token, pool, name)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     watching = repeating(live.refresh, 0.5 if storage.is_local(bundle) else 10)
     with listener, pool, watching, contextlib.suppress(KeyboardInterrupt):
         log(f"Serving {bundle} at http://{f'[{address}]' if ':' in address else address}:{port}")
         server.run([listener])
 
 
-def application(live: LiveBundle, token: str | None, pool: ThreadPoolExecutor) -> Starlette:
+def application(
+    live: LiveBundle, token: str | None, pool: ThreadPoolExecutor, name: str = MODEL_NAME
+) -> Starlette:
     metrics = ServerMetrics(live)
 
     async def scoring(request: Request, answer: Callable[..., Answer]) -> Response:
@@ -104,10 +107,10 @@ def application(live: LiveBundle, token: str | None, pool: ThreadPoolExecutor) -
         Route("/v2/health/live", _constant({"live": True})),
         Route("/v2/health/ready", _constant({"ready": True})),
     ]
-    for path in (f"/v2/models/{MODEL_NAME}", f"/v2/models/{MODEL_NAME}/versions/1"):
+    for path in (f"/v2/models/{name}", f"/v2/models/{name}/versions/1"):
         routes += [
             Route(path, guarded(model)),
-            Route(f"{path}/ready", _constant({"name": MODEL_NAME, "ready": True})),
+            Route(f"{path}/ready", _constant({"name": name, "ready": True})),
             Route(f"{path}/infer", guarded(infer), methods=["POST"]),
         ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
