@@ -300,11 +300,6 @@ def report(runs: Places, output: Place, overwrite: bool = False) -> None:
     storage.write(target, page(_places(runs)).encode())
 
 
-def tell(text: str) -> None:
-    """Prints a line above any progress bar."""
-    log(text)
-
-
 @contextlib.contextmanager
 def _job(source: JobSource, overrides: Sequence[str]) -> Iterator[Job]:
     with head_path(job := load_job(source, overrides), source):

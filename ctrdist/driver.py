@@ -24,6 +24,7 @@ from ctrdist.run.launch import check_model, preparation_for, resolve_run
 from ctrdist.run.local import train_here
 from ctrdist.run.lock import locked
 from ctrdist.run.restarts import restarting
+from ctrdist.run.settings import settled
 from ctrdist.run.stopping import stop_on_signal
 from ctrdist.run.tracking import tracked
 from ctrdist.run.updates import check_places
@@ -86,13 +87,20 @@ class Driver:
 
 def prepare(job: Job, log: Logger) -> Prepared:
     with _driving(job, log) as driver:
-        return driver.prepare(preparation_for(job, log), to_train=False)
+        return driver.prepare(preparation_for(settled(job).job, log), to_train=False)
 
 
 def train(
-    job: Job, log: Logger, on_signals: bool = True, callbacks: Sequence[Any] = ()
+    job: Job,
+    log: Logger,
+    on_signals: bool = True,
+    callbacks: Sequence[Any] = (),
+    hold_out: bool = False,
 ) -> dict[str, Any]:
-    """With `on_signals`, SIGINT and SIGTERM save and stop. `callbacks` are Ray Train's."""
+    """With `on_signals`, SIGINT and SIGTERM save and stop. `callbacks` are Ray Train's.
+
+    With `hold_out`, a job that says nothing of validation rows gets some whatever its epochs.
+    """
     with _driving(job, log) as driver:
         alone = job.resources.worker_range == (1, 1) and not driver.on_cluster
         # Training uses torch's default process group, so it can't join a caller's.
@@ -102,8 +110,8 @@ def train(
                 from ctrdist.on_ray import trainer
 
             trainer.check_head_is_picklable(job)
-        launch = resolve_run(job, driver.prepare, log)
-        with tracked(job, log):
+        launch = resolve_run(job, driver.prepare, log, hold_out)
+        with tracked(launch.job, log):
             if launch.finished:
                 log(f"The run in {job.run_dir} is already finished.")
             elif here:
@@ -122,12 +130,13 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
 
     if not job.tune:
         raise JobError("the job has no `tune` section; see docs/tuning.md")
+    numbers, concurrent = range(job.tune.trials), job.tune.concurrent
+    job = settled(job, f"{job.run_dir}/trials/0").job  # so that all trials get the same defaults
     if "valid" not in job.data.splits:
         raise JobError("tune needs data.valid, or data.split.valid")
-    numbers = range(job.tune.trials)
     for number in numbers:
         check_model(trials.trial_job(job, number))
-    with _driving(job, log, job.tune.concurrent) as driver:
+    with _driving(job, log, concurrent) as driver:
         if None in [trials.record(job, number) for number in numbers]:
             prepared = driver.prepare(preparation_for(trials.trial_job(job, 0), log))
             splits = {name: split for name, split in prepared.splits.items() if name != "test"}

@@ -38,14 +38,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"the choices are {', '.join(shown[:45])}{', …' if len(shown) > 45 else ''}"
 
 
-def check_version(what: str, found: object, newest: int) -> None:
-    """Refuses a stored format version that is newer than this release reads."""
-    if not isinstance(found, int) or found > newest:
-        raise JobError(
-            f"{what} has format version {found}, and this ctrdist reads up to {newest}; upgrade it"
-        )
-
-
 def require(extra: str, *modules: str) -> None:
     """Fails with the pip command that installs an optional part of ctrdist."""
     for module in modules:

@@ -22,6 +22,7 @@ from ctrdist.console import discard, log
 from ctrdist.errors import JobError
 from ctrdist.formats.frames import Rows
 from ctrdist.model import heads
+from ctrdist.run.settings import settled
 from ctrdist.serve.drift import Drift
 from ctrdist.serve.predictor import Predictor, Scores
 from ctrdist.suggest.complete import complete_job
@@ -46,7 +47,7 @@ def fit(
         train, valid, test: A pandas or Polars frame, an Arrow table, a Ray Dataset, or paths.
         label: The column to predict. Several become `tasks`, which `job` may say more about.
         job: A job file, a dict of job keys, or a `Job`. The other arguments override it. Without
-            `features`, the keys that it lacks are suggested as by `ctrdist init`.
+            `features`, they are suggested as by `ctrdist init`.
         head: A class of your own, in place of `model.name`.
         run_dir: By default the job's, or a temporary folder that lasts as long as the model.
         callbacks: Ray Train's `UserCallback`s.
@@ -70,8 +71,8 @@ def fit(
     splits = {"train": train, "valid": valid, "test": test}
     complete = complete_job(tree, {k: v for k, v in splits.items() if v is not None}, labels, log)
     with head_path(complete, job):
-        driver.train(complete, log, on_signals=False, callbacks=callbacks)
-        return TrainedModel(folder, complete, scratch)
+        driver.train(complete, log, on_signals=False, callbacks=callbacks, hold_out=True)
+        return TrainedModel(folder, settled(complete, hold_out=True).job, scratch)
 
 
 def load(path: Path, *, head: type[nn.Module] | None = None) -> "TrainedModel":

@@ -66,7 +66,7 @@ def make_job(folder, changes=None, rows=200, run="run"):
         "data": {"train": str(folder / "train.csv"), "valid": str(folder / "valid.csv")},
         "features": changes.pop("features", FEATURES),
         "model": {"dim": 6, "init_std": 0.1, "mlp": {"widths": [8, 4]}},
-        "train": {"batch_size": 32, "precision": "fp32", "lr": 0.01},
+        "train": {"batch_size": 32, "epochs": 1, "precision": "fp32", "lr": 0.01},
         "tables": {"lr": 0.05},
         "log": {"every_steps": 1},
     }

@@ -12,17 +12,7 @@ import ctrdist
 from ctrdist import api, cli
 
 SOURCES = sorted(Path(ctrdist.__file__).parent.rglob("*.py"))
-NAMES = {
-    "errors": "JobError Damaged RunError Diverged Stopped suggestion check_version",
-    "config.job": "Job",
-    "config.load": "load_job",
-    "config.model": "Model MLP",
-    "export": "Predictor",
-    "export.onnx": "onnx_inputs",
-    "model.fields": "Fields Shape",
-    "model.layers": "MLP BatchNorm Dropout glorot first_order factorization_machine "
-    "inner_products outer_products pairs pair_count",
-}
+NAMES = {"errors": "JobError RunError Stopped", "export": "Predictor", "export.onnx": "onnx_inputs"}
 ARGUMENTS = {
     "demo": "",
     "synth": "out rows seed",
@@ -40,7 +30,6 @@ ARGUMENTS = {
     "stop": "name address",
     "tune": "job overrides",
     "report": "runs output overwrite",
-    "tell": "text",
 }
 
 

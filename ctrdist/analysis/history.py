@@ -5,9 +5,7 @@ import json
 from typing import Any
 
 from ctrdist import storage
-from ctrdist.errors import check_version
-
-UPDATES_VERSION = 1
+from ctrdist.stored.formats import CHAIN
 
 
 def read_lines(run_dir: str) -> list[dict[str, Any]]:
@@ -20,7 +18,6 @@ def read_lines(run_dir: str) -> list[dict[str, Any]]:
 
 def read_updates(run_dir: str) -> list[dict[str, Any]]:
     """A record of each run in the chain that ends with this one. Empty unless it is an update."""
-    if not (stored := storage.read_json(f"{run_dir}/updates.json")):
+    if not (stored := CHAIN.read(f"{run_dir}/updates.json")):
         return []
-    check_version(f"{run_dir}/updates.json", stored.get("version"), UPDATES_VERSION)
     return list(stored["runs"])

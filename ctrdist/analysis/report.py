@@ -14,7 +14,8 @@ from ctrdist import storage
 from ctrdist.analysis.markup import Series, chart, table
 from ctrdist.analysis.runs import Run, conclusion, read_runs, row_sets, with_interval
 from ctrdist.analysis.wording import METRICS
-from ctrdist.config.load import differing_keys, flatten
+from ctrdist.config.keys import differing_keys
+from ctrdist.config.load import flatten
 
 _MAX_POINTS = 2000
 _SPLITS = {"valid": "Validation", "test": "Test"}

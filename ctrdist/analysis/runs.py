@@ -1,5 +1,6 @@
 """What the report reads from run folders, and what it concludes from them."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +12,12 @@ import yaml
 from ctrdist import storage
 from ctrdist.analysis.history import read_lines, read_updates
 from ctrdist.analysis.wording import METRICS, verdict
+from ctrdist.checkpoint.load import first_good
+from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
 from ctrdist.config.load import check_job
-from ctrdist.errors import JobError
+from ctrdist.console import discard
+from ctrdist.errors import Damaged, JobError
 from ctrdist.metrics import interval
 
 _ADVICE = "Use `ctrdist compare` on rows that none of them trained on."
@@ -34,7 +38,7 @@ class Run:
         return (self.result.get(split) or {}).get(self.job.metric)
 
     def influence(self, split: str) -> np.ndarray | None:
-        """See `run.evidence`. Runs of earlier releases have none."""
+        """See `run.evidence`. None if the run kept none."""
         blocks = (self.curves.get(split) or {}).get("influence")
         return None if blocks is None else np.array(blocks)
 
@@ -52,7 +56,10 @@ def _read(uri: str, name: str) -> Run:
     if not storage.exists(f"{uri}/job.yaml"):
         raise JobError(f"{uri} is no run: it has no job.yaml")
     file = next(filter(storage.exists, (f"{uri}/job.used.yaml", f"{uri}/job.yaml")))
-    job = check_job(yaml.safe_load(storage.read(file)), file)
+    job = None
+    with contextlib.suppress(Damaged):  # a checkpoint has the defaults that the run had
+        job = first_good(committed(uri), lambda checkpoint: checkpoint.origin.job, discard)
+    job = job or check_job(yaml.safe_load(storage.read(file)), file)
     result, curves, evaluation = (
         storage.read_json(f"{uri}/{file}.json") or {} for file in ("result", "curves", "evaluation")
     )

@@ -19,11 +19,12 @@ from ctrdist.bundle.publish import publishing
 from ctrdist.bundle.read import mapped_files
 from ctrdist.bundle.write import as_bundle, files_of, finish, manifest_of
 from ctrdist.checkpoint.load import use_outcome
-from ctrdist.checkpoint.seal import write_sealed
 from ctrdist.checkpoint.stored import Checkpoint
 from ctrdist.console import Logger
 from ctrdist.errors import Damaged, JobError
 from ctrdist.features.vocabulary import VOCABULARY_PARTS, Vocabulary, tables_in
+from ctrdist.stored.formats import DELTA
+from ctrdist.stored.seal import write_sealed
 
 
 def write_delta(
@@ -61,7 +62,7 @@ def write_delta(
                 files=files,
                 onnx=onnx,
             )
-            write_sealed(f"{draft}/{stored.DELTA_MANIFEST}", delta, stored.DELTA_VERSION)
+            write_sealed(f"{draft}/{stored.DELTA_MANIFEST}", delta, DELTA)
         return sum(size for size, _ in files.values())
 
     return use_outcome(run, write, log)

@@ -2,19 +2,19 @@
 
 import hashlib
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer
 
 from ctrdist import storage
-from ctrdist.checkpoint.seal import read_sealed
 from ctrdist.config.job import Job
 from ctrdist.errors import Damaged, JobError
 from ctrdist.features.shares import Shares
+from ctrdist.stored.formats import BUNDLE, DELTA
+from ctrdist.stored.seal import read_sealed
 
-VERSION = 2
-DELTA_VERSION, DELTA_MANIFEST = 1, "delta.json"
+DELTA_MANIFEST = "delta.json"
 MANIFEST, HEAD, ENCODER = "bundle.json", "head.safetensors", "encoder.safetensors"
 Dtype = Literal["fp32", "fp16", "int8"]
 Arrays = dict[str, np.ndarray]
@@ -40,9 +40,21 @@ class BundleManifest(BaseModel):
     dtype: Dtype
     tables: dict[str, TableShape]
     files: FileList
-    shares: dict[str, Shares] = {}
-    """Each field's missing and unseen values in the validation split. Older bundles have none."""
+    shares: dict[str, Shares]
+    """Each field's missing and unseen values in the validation split."""
     calibration: Calibration | None = None
+
+    @field_serializer("job")
+    def _what_scoring_needs(self, job: Job) -> dict[str, Any]:
+        """No paths of rows, and nothing of how or where it was trained. The seed is there for a
+        head that draws constants."""
+        sections = {"run_dir", "task", "data", "features", "tasks", "model", "legacy"}
+        unused = {
+            "data": {"train", "valid", "test", "split", "prepared_dir"},
+            "model": {"init_from"},
+        }
+        tree = job.model_dump(mode="json", include=sections, exclude=unused)
+        return tree | {"train": {"seed": job.train.seed}}
 
     @property
     def shard_files(self) -> dict[str, list[str]]:
@@ -96,13 +108,13 @@ def read_manifest(uri: str) -> BundleManifest:
         if storage.exists(f"{uri}/{DELTA_MANIFEST}"):
             raise JobError(f"{uri} is a delta; `ctrdist patch` makes a bundle from it")
         raise JobError(f"{uri} is no bundle: it has no {MANIFEST}; `ctrdist export` makes one")
-    return read_sealed(f"{uri}/{MANIFEST}", BundleManifest, VERSION, f"the bundle {uri}")
+    return read_sealed(f"{uri}/{MANIFEST}", BundleManifest, BUNDLE, f"the bundle {uri}")
 
 
 def read_delta_manifest(uri: str) -> DeltaManifest:
     if not storage.exists(file := f"{uri}/{DELTA_MANIFEST}"):
         raise JobError(f"{uri} is no delta: it has no {DELTA_MANIFEST}; `export --since` makes one")
-    return read_sealed(file, DeltaManifest, DELTA_VERSION, f"the delta {uri}")
+    return read_sealed(file, DeltaManifest, DELTA, f"the delta {uri}")
 
 
 def signature(path: str) -> tuple[int, str]:

@@ -15,10 +15,11 @@ from ctrdist.bundle import format as bundle
 from ctrdist.bundle.publish import publishing
 from ctrdist.bundle.read import open_bundle
 from ctrdist.checkpoint.load import use_outcome
-from ctrdist.checkpoint.seal import write_sealed
 from ctrdist.checkpoint.stored import Checkpoint
 from ctrdist.console import Logger
 from ctrdist.errors import Diverged, JobError, suggestion
+from ctrdist.stored.formats import BUNDLE
+from ctrdist.stored.seal import write_sealed
 from ctrdist.train.progress import skipped_too_many
 from ctrdist.train.shard import Part
 
@@ -65,10 +66,9 @@ def as_bundle(source: str, log: Logger, dtype: bundle.Dtype = "fp32") -> Iterato
 
 
 def _check_skipped(run: str, checkpoint: Checkpoint) -> None:
-    """Runs from before `train.max_skipped_share` may have ended broken without failing."""
-    origin, (trained, skipped) = checkpoint.origin, checkpoint.rows_trained_and_skipped()
-    if "max_skipped_share" not in origin.job.train.model_fields_set and skipped_too_many(
-        origin.job, trained, skipped, 0
+    job, (trained, skipped) = checkpoint.origin.job, checkpoint.rows_trained_and_skipped()
+    if checkpoint.progress.finished(job, checkpoint.origin.epoch_steps) and skipped_too_many(
+        job, trained, skipped, trained + skipped
     ):
         raise Diverged(
             f"the run {run} skipped {skipped / (trained + skipped):.0%} of its rows, as their loss "
@@ -130,4 +130,4 @@ def _seal(folder: str, manifest: bundle.BundleManifest) -> None:
         name = str(Path(file.uri).relative_to(folder))
         if name != bundle.MANIFEST and name not in manifest.files:
             manifest.files[name] = bundle.signature(file.uri)
-    write_sealed(f"{folder}/{bundle.MANIFEST}", manifest, bundle.VERSION)
+    write_sealed(f"{folder}/{bundle.MANIFEST}", manifest, BUNDLE)

@@ -15,9 +15,10 @@ import torch.distributed as dist
 from ctrdist import storage
 from ctrdist.checkpoint import stored
 from ctrdist.checkpoint.buffers import host_buffers
-from ctrdist.checkpoint.seal import write_sealed
 from ctrdist.checkpoint.stored import CheckpointManifest, RunMetadata, StoredTensor, TensorPiece
 from ctrdist.errors import Damaged, RunError, StoreError
+from ctrdist.stored.formats import CHECKPOINT
+from ctrdist.stored.seal import write_sealed
 from ctrdist.train.progress import Progress
 from ctrdist.train.shard import Part, Shard, replicated_shard
 
@@ -85,7 +86,7 @@ class Saver:
                     tensors[name].pieces += part.pieces
             self._before_commit()
             manifest = CheckpointManifest(origin=self.origin, progress=progress, tensors=tensors)
-            write_sealed(f"{uri}/manifest.json", manifest, stored.VERSION)
+            write_sealed(f"{uri}/manifest.json", manifest, CHECKPOINT)
             self._on_saved(uri)
             _prune(self._run_dir, self.origin.job.checkpoint.keep)
 

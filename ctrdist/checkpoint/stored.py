@@ -16,16 +16,16 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from ctrdist import storage
-from ctrdist.checkpoint.seal import read_sealed
 from ctrdist.config.job import Job
 from ctrdist.errors import Damaged
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.shares import Shares
+from ctrdist.stored.formats import CHECKPOINT
+from ctrdist.stored.seal import read_sealed
 from ctrdist.threads import ahead
 from ctrdist.train.progress import Progress
 from ctrdist.train.shard import Part, Shard, TensorName
 
-VERSION = 2
 PIECE_BYTES = 2**25
 _PIECES_AT_ONCE = 8
 
@@ -62,16 +62,18 @@ class RunMetadata(BaseModel):
     """What is the same in every checkpoint of a run."""
 
     job: Job
+    defaulted: list[str]
+    """The keys that the job left out. They keep these values when the run resumes."""
     data: str
     """The fingerprint of the prepared rows."""
-    training_data: str | None = None
-    """The fingerprint without the rows of `data.test`. None for prepared format 1."""
+    training_data: str | None
+    """The fingerprint without the rows of `data.test`, if the prepared data has one."""
     encoder: str
     epoch_steps: int
     widths: dict[str, int]
     """The width of each table, without its padding."""
-    shares: dict[str, Shares] = {}
-    """Each field's missing and unseen values in the validation split. Older runs have none."""
+    shares: dict[str, Shares]
+    """Each field's missing and unseen values in the validation split."""
 
 
 class CheckpointManifest(BaseModel):
@@ -189,6 +191,6 @@ def committed(run_dir: str) -> Iterator[str]:
 
 def open_checkpoint(uri: str) -> Checkpoint:
     manifest = read_sealed(
-        f"{uri}/manifest.json", CheckpointManifest, VERSION, f"the checkpoint {uri}"
+        f"{uri}/manifest.json", CheckpointManifest, CHECKPOINT, f"the checkpoint {uri}"
     )
     return Checkpoint(uri, **dict(manifest))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from ctrdist.config.section import Names, Place, Places, Section, Texts
+from ctrdist.config.section import Affects, Names, Place, Places, Section, Texts
 
 
 def seconds(value: Any) -> Any:
@@ -22,6 +22,8 @@ Moment = Annotated[float, BeforeValidator(seconds)]
 
 
 class Split(Section):
+    affects = Affects.ROWS
+
     valid: float = Field(default=0, ge=0, lt=1)
     """The fraction of `data.train`'s rows held out at random for validation."""
     test: float = Field(default=0, ge=0, lt=1)
@@ -53,11 +55,13 @@ class Split(Section):
 
 
 class Data(Section):
-    train: Places = Field(min_length=1)
-    """The training data: a file, folder, glob or URI, or a list of them."""
-    valid: Places | None = None
+    affects = Affects.ROWS
+
+    train: Annotated[Places, Affects.FILES] = ()
+    """Required. The training data: a file, folder, glob or URI, or a list of them."""
+    valid: Annotated[Places | None, Affects.FILES] = None
     """The validation data, given like `data.train`."""
-    test: Places | None = None
+    test: Annotated[Places | None, Affects.FILES] = None
     """The test data, which is evaluated once, after training."""
     split: Split = Split()
     format: Literal["auto", "csv", "parquet", "libsvm", "libffm"] = "auto"
@@ -66,7 +70,7 @@ class Data(Section):
     """The column delimiter. By default it is detected: tab, comma, semicolon or vertical bar."""
     columns: Names | None = None
     """The names of the columns of files without a header. `C1..C26` stands for 26 names."""
-    missing: Texts = ()
+    missing: Annotated[Texts, Affects.ENCODING] = ()
     """Values that mean "missing", besides the empty one."""
     label: str = "label"
     """The column to predict. For several, see `tasks`."""
@@ -80,7 +84,7 @@ class Data(Section):
     """Keep this fraction of negative training rows. Scores are corrected to true probabilities."""
     max_bad_share: float = Field(default=0, ge=0, lt=1)
     """The fraction of rows that may be bad. They are skipped, counted and listed in a file."""
-    prepared_dir: Place | None = None
+    prepared_dir: Annotated[Place | None, Affects.FILES] = None
     """The folder for prepared data, which several runs can share. By default inside `run_dir`."""
 
     @model_validator(mode="after")

@@ -3,13 +3,21 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    model_serializer,
+    model_validator,
+)
 
-from ctrdist.config.section import Names, Section
+from ctrdist.config.section import Affects, Names, Section
 from ctrdist.errors import suggestion
+from ctrdist.stored.seal import STORED
 
 MAX_IDS = 10_000
 """The most ids that one field of one row may hold."""
@@ -18,6 +26,7 @@ SEQUENCE_LENGTH = 50
 
 HashSize = Annotated[int, pydantic.Field(ge=2, le=2**31 - 1)]
 
+_COMMON = {"kind", "columns", "added", "dropped"}
 _IDS = {"min_count", "expire_after", "hash_size", "table", "dim", "train_only"}
 _BAG = {"separator", "value_separator", "values", "pooling", "max_length", "id_range"}
 _BAG |= {"sort_ids", "printed_lists"}
@@ -41,13 +50,15 @@ _EXCLUSIVE = (
 
 
 class Feature(Section):
+    affects = Affects.ENCODING
+
     kind: Literal["categorical", "numeric", "multi", "cross", "sequence", "vector"] = "categorical"
     """What a cell holds: `multi` is a bag of ids, `sequence` a history, and `vector` floats."""
     columns: Names | None = None
     """Columns, one field each; by default the feature's name. For a cross: the fields to cross."""
-    min_count: PositiveInt = 1
+    min_count: Annotated[PositiveInt, Affects.VOCABULARY] = 1
     """Values seen fewer than N times in the training split get the out-of-vocabulary id."""
-    expire_after: PositiveInt | None = None
+    expire_after: Annotated[PositiveInt | None, Affects.VOCABULARY] = None
     """`ctrdist update` forgets a value that has been absent from N updates in a row."""
     hash_size: HashSize | tuple[HashSize, ...] | None = None
     """Hash values into N rows instead of building a vocabulary. One size, or one per column."""
@@ -81,21 +92,37 @@ class Feature(Section):
     """For a sequence: another one of equal length, whose ids belong to the same events."""
     length: int | None = pydantic.Field(default=None, ge=1, le=MAX_IDS)
     """For a vector: its number of floats. By default the usual one in the training rows."""
-    dim: int | None = pydantic.Field(default=None, ge=1, le=1020)
+    dim: Annotated[int | None, Affects.MODEL] = pydantic.Field(default=None, ge=1, le=1020)
     """This feature's embedding dimension, in place of `model.dim`."""
     train_only: bool = False
     """Learn only a bias from it, as for the position on the page. Scoring doesn't need it."""
     added: bool = False
     """It joined a trained model, so it is added to the other fields. `ctrdist update` sets this."""
+    dropped: Annotated[bool, Affects.VOCABULARY] = False
+    """Its column is no longer read, so its value is always missing. `ctrdist update` sets this."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A default that was stored for an unused key would be refused once the default changes."""
+        used = _KEYS[self.kind] | _COMMON
+        used -= {other for one, other in _EXCLUSIVE if one in used and getattr(self, one)}
+        return {key: value for key, value in dump(self).items() if key in used}
 
     @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
-        given = set(self.model_dump(exclude_defaults=True)) - {"kind", "columns", "added"}
-        if stray := sorted(given - _KEYS[self.kind]):
+    def _uses_its_keys(self, info: ValidationInfo) -> Self:
+        if info.context == STORED:
+            return self
+        fields = type(self).model_fields
+        given = {key for key in self.model_fields_set if getattr(self, key) != fields[key].default}
+        if stray := sorted(given - _KEYS[self.kind] - _COMMON):
             raise ValueError(f"`{stray[0]}` does not apply to a {self.kind} feature")
         for pair in _EXCLUSIVE:
             if given.issuperset(pair):
                 raise ValueError("give `{}` or `{}`, not both".format(*pair))
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
         if self.kind == "numeric" and self.buckets is None and (self.dim or self.train_only):
             raise ValueError("`dim` and `train_only` apply to a number only if it has `buckets`")
         if self.kind == "sequence" and not self.target:

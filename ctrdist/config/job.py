@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -16,16 +16,20 @@ from pydantic import (
 from ctrdist.config.data import Data
 from ctrdist.config.features import Feature, check_fields, fields_of
 from ctrdist.config.model import MULTI_TASK, Model
-from ctrdist.config.section import Place, Section
+from ctrdist.config.section import Affects, Place, Section
 from ctrdist.config.tasks import Objective, Task, TaskName, TaskSettings, objectives_of
 from ctrdist.config.training import Tables, Train, Validation
 from ctrdist.config.tune import Tune
 from ctrdist.errors import suggestion
 
+LegacyRule = Literal["fingerprints", "spelling", "padded_rate"]
+"""See "Legacy rules" in docs/formats.md."""
 _METRICS = {"binary": ("auc", "logloss"), "regression": ("rmse", "mae")}
 
 
 class Checkpoints(Section):
+    affects = Affects.EXECUTION
+
     every_steps: PositiveInt | None = None
     """Save a checkpoint every N steps."""
     every_seconds: PositiveFloat | None = 600
@@ -37,6 +41,8 @@ class Checkpoints(Section):
 
 
 class Log(Section):
+    affects = Affects.EXECUTION
+
     every_steps: PositiveInt = 20
     """Log to `metrics.jsonl` and TensorBoard every N steps."""
     histograms: bool = False
@@ -55,6 +61,8 @@ class Log(Section):
 
 
 class Resources(Section):
+    affects = Affects.EXECUTION
+
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
     """Training processes, one per GPU: a number, or `[min, max]` for an elastic run."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -101,7 +109,9 @@ class Resources(Section):
 
 
 class Job(Section):
-    run_dir: Place
+    affects = Affects.ROWS | Affects.MODEL
+
+    run_dir: Annotated[Place, Affects.FILES]
     """A folder or an `s3://` URI for everything that the run writes."""
     task: Task = "binary"
     """Predict the probability of a click, or a number."""
@@ -115,7 +125,9 @@ class Job(Section):
     checkpoint: Checkpoints = Checkpoints()
     log: Log = Log()
     resources: Resources = Resources()
-    tune: Tune | None = None
+    tune: Annotated[Tune | None, Affects.EXECUTION] = None
+    legacy: Annotated[tuple[LegacyRule, ...], Affects.ROWS] = ()
+    """Rules of older formats that a stored model or run rests on. ctrdist sets this itself."""
 
     @field_validator("features")
     @classmethod
@@ -170,8 +182,6 @@ class Job(Section):
         }
         if len(given := [key for key, run in starts.items() if run]) > 1:
             raise ValueError(f"give {given[0]} or {given[1]}, not both")
-        if self.model.name == "fnn" and not given:
-            raise ValueError("model.init_from: fnn starts from a trained fm; name its run_dir")
         return self
 
     @property

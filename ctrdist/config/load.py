@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from ctrdist import process
 from ctrdist.config.job import Job
+from ctrdist.config.keys import NAMED_SECTIONS
 from ctrdist.config.training import MAX_BATCH
 from ctrdist.config.yaml_text import MAX_BYTES, MAX_DEPTH, check_size, parse_yaml
 from ctrdist.errors import JobError, suggestion
@@ -20,8 +21,6 @@ from ctrdist.errors import JobError, suggestion
 Tree = dict[str, Any]
 JobSource = str | os.PathLike[str] | Mapping[str, Any] | Job
 """A job file, the same keys in a dict, or a `Job`."""
-_NAMED = ("features", "tasks")
-"""The sections whose keys are the user's own names, in an order that matters."""
 
 
 def load_job(source: JobSource, overrides: Iterable[str] = ()) -> Job:
@@ -57,19 +56,34 @@ def head_path(job: Job, source: JobSource | None) -> contextlib.AbstractContextM
 
 
 def tree_of(job: Job) -> Tree:
-    return job.model_dump(mode="json", exclude_defaults=True)
+    """The keys that were given. The others stay open to their defaults."""
+    return job.model_dump(mode="json", exclude_unset=True)
 
 
-def with_key(tree: Tree, key: str, value: Any) -> Tree:
-    if key.count(".") > MAX_DEPTH:
+def resolved_tree(job: Job) -> Tree:
+    """Every key with its value, so that it means the same under any defaults."""
+    return job.model_dump(mode="json")
+
+
+def changed(job: Job, values: Mapping[Any, Any], origin: str = "the job") -> Job:
+    """The job with these values, each under a dotted key or a tuple of its parts."""
+    tree = tree_of(job)
+    for key, value in values.items():
+        tree = with_key(tree, key, value)
+    return check_job(tree, origin)
+
+
+def with_key(tree: Tree, key: str | tuple[str, ...], value: Any) -> Tree:
+    parts = key.split(".") if isinstance(key, str) else key
+    if len(parts) > MAX_DEPTH + 1:
         raise JobError(f"{key[:80]}… is nested deeper than the limit of {MAX_DEPTH} levels")
-    for part in reversed(key.split(".")):
+    for part in reversed(parts):
         value = {part: value}
     return merge(tree, value)
 
 
 def check_job(tree: Tree, origin: str) -> Job:
-    for section in _NAMED:  # `null` removes an inherited feature or task
+    for section in NAMED_SECTIONS:  # `null` removes an inherited feature or task
         if isinstance(named := tree.get(section), dict):
             tree = tree | {section: {k: v for k, v in named.items() if v is not None}}
     try:
@@ -77,15 +91,24 @@ def check_job(tree: Tree, origin: str) -> Job:
     except ValidationError as error:
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise JobError(f"{origin}: {_describe(first)}") from None
-    # Not a rule of `Job` itself, because a stored job must open whatever it holds.
+    # These are no rules of `Job` itself: a stored job must open, and a bundle's names no files.
+    if not job.data.train:
+        raise JobError(f"{origin}: data.train is required")
+    starts = job.model.init_from or job.train.warm_start or job.train.update_from
+    if job.model.name == "fnn" and not starts:
+        raise JobError(f"{origin}: model.init_from: fnn starts from a trained fm; name its run_dir")
     if (size := job.train.batch_size) > MAX_BATCH:
         raise JobError(f"{origin}: train.batch_size is {size:,}; the limit is {MAX_BATCH:,}")
     return job
 
 
 def job_text(job: Job) -> str:
-    """The job as YAML, with no `extends`."""
+    """The keys that were given as YAML, with no `extends`."""
     return yaml.safe_dump(tree_of(job), sort_keys=False)
+
+
+def resolved_text(job: Job) -> str:
+    return yaml.safe_dump(resolved_tree(job), sort_keys=False)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
@@ -96,17 +119,6 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
             flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
     return flat
-
-
-def differing_keys(*jobs: Job) -> list[str]:
-    trees = [flatten(job.model_dump(mode="json")) for job in jobs]
-    keys = dict.fromkeys(key for tree in trees for key in tree)
-    differing = [key for key in keys if any(t.get(key) != trees[0].get(key) for t in trees)]
-    for section in _NAMED:
-        orders = {tuple(getattr(job, section)) for job in jobs}
-        if len(orders) > 1 and not any(key.startswith(f"{section}.") for key in differing):
-            differing.append(f"{section} (their order)")
-    return differing
 
 
 def _is_file(source: object) -> TypeGuard[str | os.PathLike[str]]:

@@ -1,10 +1,10 @@
 """The `model` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
 
-from ctrdist.config.section import Place, Section
+from ctrdist.config.section import Affects, Place, Section
 
 Name = Literal[
     "lr", "fm", "dnn", "fnn", "ipnn", "opnn", "pnn", "wide_deep", "deepfm", "dcnv2", "dlrm",
@@ -14,21 +14,21 @@ MULTI_TASK = ("shared_bottom", "mmoe", "ple")
 
 
 class MLPSettings(Section):
+    affects = Affects.MODEL
+
     widths: tuple[PositiveInt, ...] = Field(default=(400, 400, 400), min_length=1)
-    """The width of each hidden layer. A layer is linear, batch norm, activation, dropout."""
+    """The width of each hidden layer. `model.mlp` has [64, 64] for up to 100,000 rows."""
     activation: Literal["relu", "leaky_relu", "gelu", "silu", "tanh"] = "relu"
     """The activation function of the hidden layers."""
     batch_norm: bool = False
     """Add batch norm, over each worker's own rows. Workers average their running statistics."""
-    dropout: float = Field(default=0, ge=0, lt=1)
-    """The dropout probability."""
-
-
-MLP = MLPSettings
-"""The released name. `ctrdist.model.layers.MLP` is the module that these settings describe."""
+    dropout: Annotated[float, Affects.TRAINING] = Field(default=0, ge=0, lt=1)
+    """The dropout probability. Under a million rows, `model.mlp` without `widths` has 0.2."""
 
 
 class Model(Section):
+    affects = Affects.MODEL
+
     name: Name = "deepfm"
     """One of the built-in models."""
     head: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
@@ -37,9 +37,9 @@ class Model(Section):
     """Free-form settings for the custom head."""
     dim: int = Field(default=16, ge=1, le=1020)
     """The embedding dimension."""
-    init_std: PositiveFloat = 0.01
+    init_std: Annotated[PositiveFloat, Affects.TRAINING] = 0.01
     """The standard deviation of the initial embeddings."""
-    init_from: Place | None = None
+    init_from: Annotated[Place | None, Affects.FILES] = None
     """A trained run whose embedding tables initialise this model's, as FNN needs."""
     mlp: MLPSettings = MLPSettings()
     sequence: Literal["mean", "din", "bst"] = "mean"

@@ -1,7 +1,8 @@
 """What all sections of a job have in common."""
 
+import enum
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -10,7 +11,30 @@ from ctrdist import storage
 MAX_COLUMNS = 10_000
 
 
+class Affects(enum.Flag):
+    """What a key decides. From that follows when it may change, and what must then be redone."""
+
+    ENCODING = enum.auto()
+    """How a cell becomes an id or a number."""
+    VOCABULARY = enum.auto()
+    """Which ids get rows of their own. An update may change it."""
+    ROWS = enum.auto()
+    """Which rows are trained on, with which labels and weights."""
+    MODEL = enum.auto()
+    """The shape and the meaning of the weights."""
+    TRAINING = enum.auto()
+    """How the weights are learned."""
+    FILES = enum.auto()
+    """Where things lie. They may move, as long as they hold the same."""
+    EXECUTION = enum.auto()
+    """Where, how fast and how long the job runs. It may change when a run resumes."""
+    ANYTHING = ENCODING | VOCABULARY | ROWS | MODEL | TRAINING | FILES | EXECUTION
+
+
 class Section(BaseModel):
+    affects: ClassVar[Affects]
+    """That of each key whose type is not `Annotated` with one of its own."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -18,6 +42,10 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
     )
+
+    def effect_of(self, key: str) -> Affects:
+        marks = type(self).model_fields[key].metadata
+        return next((mark for mark in marks if isinstance(mark, Affects)), self.affects)
 
 
 def listed(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from ctrdist.config.section import Section, Texts
+from ctrdist.config.section import Affects, Section, Texts
 from ctrdist.errors import suggestion
 
 Task = Literal["binary", "regression"]
@@ -14,13 +14,15 @@ TaskName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
 class TaskSettings(Section):
+    affects = Affects.ROWS
+
     label: str | None = None
     """The column to predict; by default the task's name. A row may leave it empty."""
-    kind: Task = "binary"
+    kind: Annotated[Task, Affects.ROWS | Affects.MODEL] = "binary"
     """Predict a probability, or a number."""
-    weight: PositiveFloat = 1
+    weight: Annotated[PositiveFloat, Affects.TRAINING] = 1
     """The factor on this task's loss."""
-    after: str | None = None
+    after: Annotated[str | None, Affects.ROWS | Affects.MODEL] = None
     """An earlier binary task that must happen first. The score is the probability of both."""
     positive: Texts | None = None
     """As `data.positive`, for this task's label."""

@@ -1,6 +1,6 @@
 """The sections that say how a model learns: `train`, `tables` and `validation`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from ctrdist.config.section import Place, Section
+from ctrdist.config.section import Affects, Place, Section
 
 Sharding = Literal[
     "auto", "table_wise", "row_wise", "column_wise", "table_row_wise", "table_column_wise"
@@ -20,10 +20,12 @@ MAX_BATCH = 2**24
 
 
 class Train(Section):
+    affects = Affects.TRAINING
+
     batch_size: PositiveInt = 4096
-    """The global batch size: rows per step, summed over all workers. At most 16,777,216."""
-    epochs: PositiveInt = 1
-    """Passes over the training split."""
+    """Rows per step, summed over all workers; at most 2²⁴. Under 409,600 rows it is smaller."""
+    epochs: Annotated[PositiveInt, Affects.EXECUTION] = 1
+    """Passes over the training split. Under a million rows, up to 10 with an early stop."""
     seed: NonNegativeInt = 0
     """Seeds the initial weights, the reading order and dropout."""
     shuffle: bool = True
@@ -32,7 +34,7 @@ class Train(Section):
     """The shuffle buffer in rows, summed over all workers. At least 8 batches are used."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The precision of the head's matmuls in training. `auto` is bf16 if the hardware has it."""
-    compile: Literal["auto"] | bool = "auto"
+    compile: Annotated[Literal["auto"] | bool, Affects.EXECUTION] = "auto"
     """Use `torch.compile` (needs g++). `auto`: from 5M trained rows, except on CPU with dropout."""
     optimizer: Literal["adam", "sgd", "rmsprop", "adagrad"] = "adam"
     """The optimizer of the head and of replicated tables."""
@@ -42,25 +44,29 @@ class Train(Section):
     """The λ of the L2 penalty λ/2·‖w‖² on the head's weight matrices."""
     clip_norm: PositiveFloat | None = None
     """Clip the joint gradient norm of the head and the looked-up embeddings to this value."""
-    max_skipped_share: float = Field(default=0.05, ge=0, le=1)
+    max_skipped_share: Annotated[float, Affects.EXECUTION] = Field(default=0.05, ge=0, le=1)
     """A batch whose loss is not finite is skipped. Past this fraction of rows, the run fails."""
     warmup_steps: NonNegativeInt = 0
     """Warm all learning rates up linearly over the first N steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
     """How the learning rates decay after the warm-up, towards 0 at the last step."""
-    warm_start: Place | None = None
+    warm_start: Annotated[Place | None, Affects.FILES] = None
     """An earlier run, whose encoder and weights this one starts from."""
-    update_from: Place | None = None
+    update_from: Annotated[Place | None, Affects.FILES] = None
     """The run that this one goes on from, with growing vocabularies. `ctrdist update` sets it."""
+    accept: Annotated[bool, Affects.EXECUTION] = False
+    """Take an update that its checks would stop. `ctrdist update --accept` sets it."""
 
 
 class Tables(Section):
+    affects = Affects.TRAINING
+
     optimizer: Literal["rowwise_adagrad", "adagrad", "sgd", "adam"] = "rowwise_adagrad"
     """The optimizer of sharded tables, fused into their backward pass. `adam` needs CUDA."""
     lr: NonNegativeFloat = 0.01
     """The learning rate of sharded tables."""
-    initial_sum: NonNegativeFloat | None = None
-    """Adagrad's sums start at this / batch size², so rare ids take small steps. Try 1."""
+    initial_sum: NonNegativeFloat = 1
+    """Adagrad's sums start at this / batch size², so rare ids take small steps."""
     forget: float = Field(default=0, ge=0, lt=1)
     """Adagrad's sums shrink by this fraction each step, so that old ids can go on learning."""
     l2: NonNegativeFloat = 0
@@ -71,9 +77,9 @@ class Tables(Section):
     """The learning rate of replicated tables. By default `train.lr`."""
     dtype: Literal["fp32", "fp16"] = "fp32"
     """The data type of sharded tables' weights."""
-    sharding: Sharding = "auto"
+    sharding: Annotated[Sharding, Affects.EXECUTION] = "auto"
     """How tables are sharded. `auto` leaves it to TorchRec's planner."""
-    pin: dict[str, Sharding] = Field(default_factory=dict)
+    pin: Annotated[dict[str, Sharding], Affects.EXECUTION] = Field(default_factory=dict)
     """Overrides `sharding` for individual tables, by table name."""
 
     @model_validator(mode="after")
@@ -101,14 +107,16 @@ class Tables(Section):
 
 
 class Validation(Section):
+    affects = Affects.TRAINING
+
     every_steps: PositiveInt | None = None
     """Validate every N steps, as well as at the end of each epoch."""
     max_rows: PositiveInt | None = None
     """Validate on at most N rows during training. The final metrics use all rows."""
     metric: Literal["auc", "logloss", "rmse", "mae"] | None = None
     """The metric that picks the best checkpoint. By default `auc`, or `rmse` for regression."""
-    patience: PositiveInt | None = None
-    """Stop early after N validations without improvement, and end with the best checkpoint."""
+    patience: Annotated[PositiveInt | None, Affects.EXECUTION] = None
+    """Stop early after N validations without improvement. Without `train.epochs`, it may be 2."""
     plateau_factor: float = Field(default=1, gt=0, le=1)
     """Multiply all learning rates by this factor on a plateau."""
     plateau_patience: PositiveInt = 1

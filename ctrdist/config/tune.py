@@ -12,10 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from ctrdist.config.section import Section
+from ctrdist.config.section import Affects, Section
 
 
 class Range(Section):
+    affects = Affects.EXECUTION
+
     choice: tuple[JsonValue, ...] | None = Field(default=None, min_length=1)
     """One of these values."""
     uniform: tuple[float, float] | None = None
@@ -33,6 +35,8 @@ class Range(Section):
 
 
 class Tune(Section):
+    affects = Affects.EXECUTION
+
     space: dict[str, Range] = Field(min_length=1)
     """By job key: `{choice: [a, b]}`, `{uniform: [low, high]}` or `{log_uniform: [low, high]}`."""
     trials: PositiveInt = 8

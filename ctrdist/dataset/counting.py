@@ -159,8 +159,6 @@ def _read(files: Sequence[Counts], low: int, high: int) -> pa.Table:
             wanted = [i for i, r in enumerate(ranges) if r and r.max >= low and r.min <= high]
             source.fetch(parquet, wanted)
             table = parquet.read_row_groups(wanted, use_threads=False)
-        if "seen" not in table.column_names:  # from a pass that an earlier release began
-            table = table.append_column("seen", [np.zeros(len(table), np.int32)])
         keys = table["key"].to_numpy()
         return table.filter((keys >= low) & (keys <= high))
 

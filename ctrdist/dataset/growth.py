@@ -9,16 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctrdist import storage
 from ctrdist.config.features import Feature
 from ctrdist.dataset import counting
 from ctrdist.dataset.counting import Admission, Counts
 from ctrdist.dataset.engine import Engine
-from ctrdist.errors import check_version
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vocabulary import Vocabulary
-
-COUNTS_VERSION = 1
+from ctrdist.stored.formats import COUNTS
 
 
 @dataclass(frozen=True)
@@ -61,12 +58,11 @@ def grown(
 def save_rare(uri: str, files: Sequence[Counts]) -> None:
     """Lists the files in `uri/counts`."""
     listed = {file.uri.rpartition("/")[2]: file.entries for file in files}
-    storage.write_json(f"{uri}/counts/counts.json", {"version": COUNTS_VERSION, "files": listed})
+    COUNTS.write(f"{uri}/counts/counts.json", {"files": listed})
 
 
 def load_rare(uri: str) -> list[Counts] | None:
     """None if prepared data or a run folder has no counts."""
-    if not (index := storage.read_json(f"{uri}/counts/counts.json")):
+    if not (index := COUNTS.read(f"{uri}/counts/counts.json")):
         return None
-    check_version(f"{uri}/counts", index.get("version"), COUNTS_VERSION)
     return [Counts(f"{uri}/counts/{name}", entries) for name, entries in index["files"].items()]

@@ -3,14 +3,16 @@
 The rows of `data.test` get a folder of their own, so new test files don't re-encode the other rows.
 """
 
+import dataclasses
 import functools
-import hashlib
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
 from ctrdist import storage
 from ctrdist.config.job import Job
+from ctrdist.config.keys import description
+from ctrdist.config.section import Affects
 from ctrdist.dataset import shards
 from ctrdist.dataset.encoding import bad_rows_file, encode_piece
 from ctrdist.dataset.engine import Engine, in_process
@@ -24,10 +26,11 @@ from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vocabulary import VOCABULARY_PARTS
 from ctrdist.formats.files import check_columns, find_files
+from ctrdist.stored import old_fingerprints
+from ctrdist.stored.fingerprints import array_digests, fingerprint
+from ctrdist.stored.formats import PREPARED
 
 Manifest = dict[str, Any]
-_NAMING = 2
-"""Format 3 only adds to format 2, so their folders have the same names."""
 
 
 def prepared_dir(job: Job) -> str:
@@ -52,14 +55,15 @@ class Preparation:
             if patterns
         }
         self._base_files = {name: files for name, files in self.files.items() if name != "test"}
-        self.uri = self._folder(_NAMING, self.files)
-        self._base = self._folder(_NAMING, self._base_files)
+        old = "fingerprints" in job.legacy
+        self._versions = old_fingerprints.NAMINGS if old else (PREPARED.version,)
+        self.uri = self._folder(self._versions[-1], self.files)
+        self._base = self._folder(self._versions[-1], self._base_files)
 
     def existing(self) -> shards.Prepared | None:
-        """The data that an earlier call prepared, in any format version, or None."""
-        prepared = shards.open_prepared(self._folder(1, self.files))
-        if not prepared and (self.uri == self._base or shards.read_manifest(self._base)):
-            prepared = shards.open_prepared(self.uri)
+        """The data that an earlier call prepared, or None."""
+        folders = (self._folder(version, self.files) for version in self._versions)
+        prepared = next(filter(None, map(shards.open_prepared, folders)), None)
         if prepared:
             self._check_bad_share(prepared.uri, prepared.bad_rows, prepared.rows_read)
         return prepared
@@ -81,20 +85,18 @@ class Preparation:
         return prepared
 
     def _folder(self, version: int, files: Files) -> str:
-        unused = {"prepared_dir"} | {"test"} - set(files)
-        keys = self.job.model_dump(
-            include={"task", "data", "features", "tasks"},
-            exclude={
-                "data": unused,
-                "features": {"__all__": {"dim"}},
-                "tasks": {"__all__": {"weight"}},
-            },
-            exclude_defaults=True,
-        )
-        settings = [version, keys, files, self.given and self.given.fingerprint]
+        """Where that version of the format keeps these files' rows."""
+        sources: list[Any] = [self.given and self.given.fingerprint]
         if self.earlier:
-            settings += [self.earlier.encoder.fingerprint, self.earlier.rare]
-        return f"{prepared_dir(self.job)}/{_digest(settings)[:16]}"
+            sources += [self.earlier.encoder.fingerprint, self.earlier.rare]
+        if version in old_fingerprints.NAMINGS:
+            name = old_fingerprints.folder_name(version, self.job.model_dump(), files, sources)
+        else:
+            keys = description(self.job, Affects.ENCODING | Affects.VOCABULARY | Affects.ROWS)
+            listed = {split: list(map(dataclasses.astuple, own)) for split, own in files.items()}
+            described = {"keys": keys, "tasks": list(self.job.tasks), "files": listed}
+            name = fingerprint("prepared", version, described | {"sources": sources})[:16]
+        return f"{prepared_dir(self.job)}/{name}"
 
     def _check_columns(self, files: Files) -> None:
         for source, found in files.items():
@@ -141,7 +143,6 @@ class Preparation:
         if base:
             tally.add(base["tally"])
         manifest = {
-            "version": shards.VERSION,
             "base": self._base.rpartition("/")[2] if base else None,
             "fingerprint": _fingerprint(encoder, splits),
             "training_fingerprint": base.get("fingerprint") or _fingerprint(encoder, splits),
@@ -154,7 +155,7 @@ class Preparation:
             "rows_read": rows,
             "absent": dict(ChainMap(*(part.get("absent", {}) for part in (base, *receipts)))),
         }
-        storage.write_json(f"{uri}/prepared.json", manifest)
+        PREPARED.write(f"{uri}/prepared.json", manifest)
         storage.remove(f"{uri}/work")
 
     def _split(self, name: str, written: list[Receipt]) -> dict[str, Any]:
@@ -203,13 +204,12 @@ class Preparation:
 
 
 def _fingerprint(encoder: Encoder, splits: Mapping[str, Any]) -> str:
+    """Of the encoded rows alone, so that a run recognises them whatever keys a job gains."""
     checks = [
         (name, rows, check)
         for name, split in sorted(splits.items())
         for rows, check in zip(split["shards"].values(), split["checks"], strict=True)
     ]
-    return _digest([encoder.fingerprint, checks])
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(repr(content).encode()).hexdigest()
+    if "fingerprints" in encoder.job.legacy:
+        return old_fingerprints.of_rows(encoder.fingerprint, checks)
+    return fingerprint("rows", 1, {"fitted": array_digests(encoder.fitted), "shards": checks})

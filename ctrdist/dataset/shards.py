@@ -13,13 +13,13 @@ import safetensors.numpy
 
 from ctrdist import storage
 from ctrdist.config.job import Job
-from ctrdist.errors import JobError, check_version
+from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.layout import Layout
 from ctrdist.features.shares import Shares
+from ctrdist.stored.formats import PREPARED
 from ctrdist.threads import REQUESTS, ahead
 
-VERSION = 3
 BEFORE = "before"
 """The split that holds an update's new rows as the earlier run's encoder gives them."""
 UNIT_ROWS = 2**14
@@ -50,9 +50,9 @@ class Prepared:
     base: str
     """The folder with the encoder and the training rows. Jobs with other test files share it."""
     training_fingerprint: str | None
-    """The fingerprint without the rows of `data.test`. None in format 1."""
+    """The fingerprint without the rows of `data.test`, if the manifest has one."""
     rows_read: int | None
-    """The number of raw rows, including bad ones. None in format 1."""
+    """The number of raw rows, including bad ones, if the manifest has it."""
     absent: dict[str, str]
     """For each column that some raw files lack, one of those files."""
     shares: dict[str, Shares]
@@ -72,35 +72,32 @@ class Prepared:
 
 
 def read_manifest(uri: str) -> dict[str, Any] | None:
-    if (manifest := storage.read_json(f"{uri}/prepared.json")) is None:
-        return None
-    check_version(f"the prepared data in {uri}", manifest.get("version"), VERSION)
-    return dict(manifest)
+    return PREPARED.read(f"{uri}/prepared.json")
 
 
 def open_prepared(uri: str) -> Prepared | None:
+    """None if it, or the base folder that it needs, is not there or not finished."""
     if not (manifest := read_manifest(uri)):
         return None
-    base = f"{uri.rpartition('/')[0]}/{manifest['base']}" if manifest.get("base") else uri
+    base = f"{uri.rpartition('/')[0]}/{manifest['base']}" if manifest["base"] else uri
+    if base != uri and not storage.exists(f"{base}/prepared.json"):
+        return None
     splits = {}
     for name, split in manifest["splits"].items():
         folder = base if split.get("in_base") else uri
         shards = {f"{folder}/{shard}": rows for shard, rows in split["shards"].items()}
-        means = tuple(split.get("label_means", [split["label_mean"]]))
+        means = tuple(split["label_means"])
         splits[name] = PreparedSplit(shards, split["rows"], means[0], means)
-    facts = {key: manifest[key] for key in ("fingerprint", "task", "fields", "bad_rows")}
-    facts |= {key: manifest.get(key) for key in ("training_fingerprint", "rows_read")}
-    facts |= {key: manifest.get(key, {}) for key in ("absent", "tasks")}
+    keys = "fingerprint", "training_fingerprint", "task", "tasks", "fields", "absent"
+    facts = {key: manifest[key] for key in (*keys, "bad_rows", "rows_read")}
     watched = next(split for split in ("valid", BEFORE, "train") if split in splits)
     facts |= {"shares": _shares(manifest, watched), "training_shares": _shares(manifest, "train")}
     return Prepared(uri=uri, splits=splits, base=base, **facts)
 
 
 def _shares(manifest: Mapping[str, Any], split: str) -> dict[str, Shares]:
-    rows, counts = manifest["splits"][split]["rows"], manifest.get("tally", {}).get("counts")
+    rows, counts = manifest["splits"][split]["rows"], manifest["tally"]["counts"]
     fields = {name: facts for name, facts in manifest["fields"].items() if "missing" in facts}
-    if not counts:  # format 1 has only the summary
-        return {name: Shares(rows, f["missing"], f.get("unseen")) for name, f in fields.items()}
     shares = {}
     for name, facts in fields.items():
         missing, unseen, ids = (

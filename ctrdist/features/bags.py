@@ -119,7 +119,7 @@ def _split(column: Cells, feature: Feature, vocabulary: np.ndarray | None) -> pa
     split = pc.split_pattern(texts, feature.separator)
     if not (feature.printed_lists and printed.any()):
         return split
-    if vocabulary is not None:  # a model of format 1 may have learned `[300,250]` as one id
+    if vocabulary is not None:  # under `legacy: [spelling]`, `[300,250]` may be one id in it
         first = pc.list_element(split.filter(printed), 0)
         printed[printed] = vocabulary_places(text_keys(first), vocabulary) < 0
     lists: list[list[str] | None] = [None] * len(texts)

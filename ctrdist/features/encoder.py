@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -10,6 +9,8 @@ import pyarrow as pa
 
 from ctrdist.config.features import Field
 from ctrdist.config.job import Job
+from ctrdist.config.keys import description
+from ctrdist.config.section import Affects
 from ctrdist.features import bags, buckets, cells, sequences
 from ctrdist.features.cells import Keys
 from ctrdist.features.hashing import crossed_keys, hashed_ids
@@ -18,6 +19,8 @@ from ctrdist.features.numeric import scaled
 from ctrdist.features.vectors import Vectors, vectors
 from ctrdist.features.vocabulary import MISSING, UNSEEN, Vocabulary
 from ctrdist.formats.parse import Raw
+from ctrdist.stored import old_fingerprints
+from ctrdist.stored.fingerprints import array_digests, fingerprint
 
 Values = dict[str, Keys | Vectors | np.ndarray]
 """The parsed column of each field: keys (64-bit hashes of the values), vectors or numbers."""
@@ -47,14 +50,10 @@ class Encoder:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the settings and fitted state. Encoders that share it give the same ids."""
-        features = [
-            (name, feature.model_dump(exclude={"dim"}, exclude_defaults=True))
-            for name, feature in self.job.features.items()
-        ]
-        digest = hashlib.sha256(repr((features, self.job.data.missing)).encode())
-        for name in sorted(self.fitted):
-            digest.update(np.ascontiguousarray(self.fitted[name]).data)
-        return digest.hexdigest()
+        if "fingerprints" in self.job.legacy:
+            return old_fingerprints.of_encoder(self.job.model_dump(), self.fitted)
+        keys = description(self.job, Affects.ENCODING | Affects.VOCABULARY)
+        return fingerprint("encoder", 1, {"keys": keys, "fitted": array_digests(self.fitted)})
 
     @property
     def logarithms(self) -> dict[str, str]:
@@ -89,7 +88,8 @@ class Encoder:
                     cells.cells(raw, field.column), missing, field.counted
                 )
             elif field.feature.kind == "multi":
-                vocabulary = self.fitted.get(f"vocabulary/{field.table}")
+                old = "spelling" in self.job.legacy
+                vocabulary = self.fitted.get(f"vocabulary/{field.table}") if old else None
                 values[field.name] = bags.bag(raw, field, missing, vocabulary)
             elif field.feature.kind == "vector":
                 values[field.name] = vectors(raw, field, self._length(field))
@@ -120,8 +120,8 @@ class Encoder:
         return Vocabulary.of(self.fitted, str(field.table))
 
     def vocabulary_keys(self, field: Field, held: Keys) -> np.ndarray:
-        """A vocabulary of format 1 holds ids as they came, and not in their usual spelling."""
-        if held.as_given is None:
+        """Under `legacy: [spelling]`, it may hold an id as it came, not in its usual spelling."""
+        if held.as_given is None or "spelling" not in self.job.legacy:
             return held.keys
         return np.where(
             self.vocabulary(field).ids(held.as_given) > UNSEEN, held.as_given, held.keys

@@ -5,7 +5,7 @@ import contextlib
 from ctrdist import storage
 from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
-from ctrdist.config.load import check_job, job_text
+from ctrdist.config.load import check_job, resolved_text
 from ctrdist.config.yaml_text import parse_yaml
 from ctrdist.errors import JobError
 
@@ -20,7 +20,8 @@ def check_folder(run_dir: str) -> None:
     names = set(storage.children(run_dir))
     if not (taken := names & _RUN_FILES) or "job.used.yaml" in names:
         return
-    if not (_is_written_job(f"{run_dir}/job.yaml") or any(committed(run_dir))):
+    began = "job.yaml" in names and "inputs.json" in names and "prepared" in names
+    if not (began or _is_written_job(f"{run_dir}/job.yaml") or any(committed(run_dir))):
         raise JobError(
             f"run_dir: {run_dir} holds no run, and a run would replace its {min(taken)}; name "
             "another folder"
@@ -34,12 +35,12 @@ def write_job(job: Job) -> None:
         storage.exists(uri) and not _is_written_job(uri)
     ):
         uri = f"{job.run_dir}/job.used.yaml"
-    storage.write(uri, job_text(job).encode())
+    storage.write(uri, resolved_text(job).encode())
 
 
 def _is_written_job(uri: str) -> bool:
-    """Whether the file is exactly what `job_text` makes of the job in it."""
+    """Whether the file is exactly what `resolved_text` makes of the job in it."""
     with contextlib.suppress(JobError, FileNotFoundError):
         tree = parse_yaml(text := storage.read(uri), uri)
-        return isinstance(tree, dict) and job_text(check_job(tree, uri)).encode() == text
+        return isinstance(tree, dict) and resolved_text(check_job(tree, uri)).encode() == text
     return False

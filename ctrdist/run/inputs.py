@@ -10,6 +10,7 @@ from ctrdist.dataset.passes import Files
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.formats.files import Span, chunks
+from ctrdist.stored.formats import INPUTS
 
 _SPLITS = ("train", "valid")
 """`data.test` may change from one start to the next."""
@@ -17,12 +18,12 @@ _SPLITS = ("train", "valid")
 
 def record(job: Job, files: Files) -> None:
     listed = {s: list(map(dataclasses.astuple, files[s])) for s in _SPLITS if s in files}
-    storage.write_json(f"{job.run_dir}/inputs.json", {"version": 1, "files": listed})
+    INPUTS.write(f"{job.run_dir}/inputs.json", {"files": listed})
 
 
 def recorded(run_dir: str) -> Files:
     """Empty for a run that has no record."""
-    listed = (storage.read_json(f"{run_dir}/inputs.json") or {}).get("files", {})
+    listed = (INPUTS.read(f"{run_dir}/inputs.json") or {}).get("files", {})
     return {split: [storage.File(*file) for file in files] for split, files in listed.items()}
 
 

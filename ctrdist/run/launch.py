@@ -17,6 +17,7 @@ from ctrdist.features.layout import Layout, layout_of
 from ctrdist.model.network import Network
 from ctrdist.run import compatibility, folder, inputs, updates
 from ctrdist.run.same_rows import same_rows
+from ctrdist.run.settings import settled
 
 _MANY_UNSEEN = 0.1
 _EVALUATION_ROWS = 4096
@@ -75,13 +76,16 @@ def preparation_for(job: Job, log: Logger) -> Preparation:
 def check_model(job: Job) -> None:
     """Builds the head once here, so that its errors show before the data is read."""
     Network(job, layout_of(job))
-    if job.validation.patience and "valid" not in job.data.splits:
-        raise JobError("validation.patience needs data.valid, or data.split.valid")
 
 
-def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logger) -> Launch:
+def resolve_run(
+    job: Job, prepare: Callable[[Preparation], Prepared], log: Logger, hold_out: bool = False
+) -> Launch:
     check_model(job)
     folder.check_folder(job.run_dir)
+    job, defaulted = settled(job, hold_out=hold_out)
+    if job.validation.patience and "valid" not in job.data.splits:
+        raise JobError("validation.patience needs data.valid, or data.split.valid")
     earlier = first_good(committed(job.run_dir), lambda checkpoint: checkpoint, discard)
     if earlier:
         compatibility.check_same_job(job, earlier)
@@ -92,6 +96,7 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
     encoder = prepared.encoder(job)
     origin = RunMetadata(
         job=job,
+        defaulted=defaulted,
         data=prepared.fingerprint,
         training_data=prepared.training_fingerprint,
         encoder=encoder.fingerprint,

@@ -1,5 +1,7 @@
 """`ctrdist plan`: runs the workers' sharding planner on a description of a cluster."""
 
+import contextlib
+
 import numpy as np
 
 from ctrdist.config.features import fields_of
@@ -10,6 +12,7 @@ from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.layout import Layout
 from ctrdist.model.network import Network
+from ctrdist.run.settings import settled
 from ctrdist.train import runtime
 from ctrdist.train.machines import Machines
 from ctrdist.train.placement import Plan, plan_tables
@@ -21,6 +24,8 @@ def plan_for(
     """With no GPUs, each node has one CPU worker."""
     if nodes < 1 or gpus_per_node < 0 or min(gpu_memory, host_memory) <= 0:
         raise JobError("a plan needs at least one node, and memory above 0")
+    with contextlib.suppress(JobError):  # a plan may come before the rows do
+        job = settled(job).job
     device, per_node = "cuda" if gpus_per_node else "cpu", max(gpus_per_node, 1)
     runtime.check_device(job, device)
     memory = int(gpu_memory * 1e9) * bool(gpus_per_node), int(host_memory * 1e9 / per_node)

@@ -11,7 +11,7 @@ from typing import Any
 from ctrdist import storage
 from ctrdist.analysis.history import read_lines
 from ctrdist.config.job import Job
-from ctrdist.config.load import flatten, job_text, tree_of
+from ctrdist.config.load import flatten, resolved_text, tree_of
 from ctrdist.console import Logger
 from ctrdist.errors import Stopped
 from ctrdist.threads import in_background
@@ -99,7 +99,7 @@ class Tracker:
         if lines:
             storage.write_json(self._file, state | {"step": lines[-1]["step"]})
         if status != run.info.status == "RUNNING" or result:
-            client.log_text(run_id, job_text(job), "job.yaml")
+            client.log_text(run_id, resolved_text(job), "job.yaml")
         if result:
             client.log_text(run_id, page([job.run_dir]), "report.html")
         if status == "RUNNING":

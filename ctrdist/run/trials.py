@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrdist import storage
 from ctrdist.config.job import Job
-from ctrdist.config.load import check_job, flatten, job_text, tree_of, with_key
+from ctrdist.config.load import changed, flatten, job_text
 from ctrdist.config.tune import Range
 from ctrdist.errors import JobError
 
@@ -68,10 +68,8 @@ def conclude(job: Job) -> list[Record]:
 
 def _changed(job: Job, changes: dict[str, Any], name: str) -> Job:
     shared = job.data.prepared_dir or f"{job.run_dir}/prepared"
-    tree = tree_of(job)
-    for key, value in (changes | {"tune": None, "data.prepared_dir": shared}).items():
-        tree = with_key(tree, key, value)
-    return check_job(tree, f"tune.space, in {name}")
+    values = changes | {"tune": None, "data.prepared_dir": shared}
+    return changed(job, values, f"tune.space, in {name}")
 
 
 def _draw(values: Range, random: np.random.Generator) -> Any:

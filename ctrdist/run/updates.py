@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ctrdist import storage
-from ctrdist.analysis.history import UPDATES_VERSION, read_updates
+from ctrdist.analysis.history import read_updates
 from ctrdist.checkpoint.load import use_outcome
 from ctrdist.checkpoint.stored import Checkpoint
 from ctrdist.config.job import Job
-from ctrdist.config.load import check_job, merge, overridden, tree_of
+from ctrdist.config.load import check_job, merge, overridden, resolved_tree
 from ctrdist.console import Logger, discard
 from ctrdist.dataset import growth
 from ctrdist.dataset.prepare import Preparation
@@ -21,6 +21,8 @@ from ctrdist.dataset.shards import BEFORE, Prepared
 from ctrdist.errors import JobError
 from ctrdist.features.vocabulary import Vocabulary, tables_in
 from ctrdist.run import compatibility, inputs
+from ctrdist.run.settings import inherited_rules
+from ctrdist.stored.formats import CHAIN
 from ctrdist.threads import REQUESTS, ahead
 
 _SAMPLED_BYTES = 2**16
@@ -44,10 +46,11 @@ def update_job(run: str, data: Sequence[str], new_run: str, overrides: Iterable[
         "model": {"init_from": None},
         "train": {"update_from": run, "warm_start": None},
         "tune": None,
+        "legacy": inherited_rules(old.legacy),
     }
     if old.data.prepared_dir and any(_within(old.data.prepared_dir, r) for r in (old.run_dir, run)):
         changes["data"]["prepared_dir"] = None
-    tree = merge(tree_of(old), changes)
+    tree = merge(resolved_tree(old), changes)
     if old.data.split.column:  # its dates lie before all the new rows
         tree["data"]["split"] = {"seed": old.data.split.seed}
         tree = tree if old.data.valid else merge(tree, {"validation": {"patience": None}})
@@ -124,7 +127,7 @@ def record_before(run_dir: str, metrics: dict[str, Any]) -> None:
 
 
 def _write(run_dir: str, chain: list[dict[str, Any]]) -> None:
-    storage.write_json(f"{run_dir}/updates.json", {"version": UPDATES_VERSION, "runs": chain})
+    CHAIN.write(f"{run_dir}/updates.json", {"runs": chain})
 
 
 def _first_record(source: Checkpoint) -> dict[str, Any]:

@@ -138,7 +138,7 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
     (health := Health(launch, trainer)).check(progress)
     result: dict[str, Any] = {"steps": progress.step, "rows_trained": trained}
     speed, chosen = monitor.speed(), stored.folder(job.run_dir, progress.step)
-    if job.validation.patience and progress.best_step not in (None, progress.step):
+    if progress.best_step not in (None, progress.step):
         uris = [stored.folder(job.run_dir, progress.best_step or 0), chosen]
         on_progress = functools.partial(trainer.clock.lap, "evaluation")
         best = first_good(uris, lambda c: restore(trainer, c, on_progress), monitor.status.log)

@@ -57,19 +57,27 @@ def _suggested(tree: Tree, log: Logger) -> Tree:
     text, doubts = draft_job(patterns, tree["run_dir"], labels, positive, bool(tasks))
     for doubt in doubts:
         log(f"Unsure: {doubt}")
-    suggested, split = parse_yaml(text, "the suggested job"), _section(data, "split")
+    suggested, split = (
+        _about_the_columns(parse_yaml(text, "the suggested job")),
+        _section(data, "split"),
+    )
     if tasks:
         guessed = {fold(task.pop("label")): task for task in suggested["tasks"].values()}
         unsaid = (n for n in tasks if not {"kind", "positive"} & set(_section(tree["tasks"], n)))
         guesses = {name: guessed.get(fold(tasks[name]), {}) for name in unsaid}
         suggested["tasks"] = {name: guesses.get(name, {}) for name in tasks}
-    if data.get("valid") or split.get("column"):
-        suggested["data"].pop("split", None)
     if "positive" in data:  # the suggested negative may be one of several given positives
         suggested["data"].pop("negative", None)
     taken = {fold(str(column)) for column in (data.get("weight"), split.get("column")) if column}
     features = suggested["features"].items()
     return suggested | {"features": {k: v for k, v in features if fold(k) not in taken}}
+
+
+def _about_the_columns(draft: Tree) -> Tree:
+    """The rest of a draft only spells out defaults, which every job gets."""
+    data = {key: value for key, value in draft["data"].items() if key != "split"}
+    kept = {key: draft[key] for key in ("task", "tasks", "features") if key in draft}
+    return kept | {"data": data}
 
 
 def _section(tree: Mapping[str, Any], key: str) -> Tree:

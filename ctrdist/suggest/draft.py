@@ -9,11 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 
+from ctrdist.config.load import Tree, with_key
+from ctrdist.config.model import Model
+from ctrdist.config.training import Tables, Train
 from ctrdist.errors import JobError
 from ctrdist.suggest.guess import MISSING_MARK, Guess, guess_feature, guess_label
 from ctrdist.suggest.leaks import leaks
 from ctrdist.suggest.sample import Sample, take_sample
 from ctrdist.suggest.schemas import CRITEO
+from ctrdist.suggest.sizing import sized_defaults
 
 FIRST_WORDS = "# From a sample of "
 """How a drafted job file begins."""
@@ -55,19 +59,21 @@ def draft_job(
         ]
     data = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
     recipe, tasks = _recipe(sample.rows), {}
+    reading = _reading(sample) | recipe.pop("data")
     if as_tasks or len(targets) > 1:
         tasks = {name: _task(targets[label]) for label, name in task_names(targets).items()}
         recipe["model"]["name"] = "mmoe"
     else:
         data |= next(iter(targets.values())).settings
+    count = f"{sample.size:,}" if sample.whole else f"about {sample.rows:,}"
     lines = [
-        f"{FIRST_WORDS}{'' if sample.whole else 'about '}{sample.rows:,} rows.",
+        f"{FIRST_WORDS}{count} rows.",
         *(f"# Unsure: {doubt}" for doubt in doubts),
         _line("run_dir", run_dir),
         *(["\ntasks:"] if tasks else [_line("task", data.pop("task", "binary"))]),
         *(f"  {_line(name, task)}" for name, task in tasks.items()),
         "\ndata:",
-        *(f"  {_line(key, value)}" for key, value in (data | _reading(sample)).items()),
+        *(f"  {_line(key, value)}" for key, value in (data | reading).items()),
         "\nfeatures:",
         *(f"  {_feature_line(name, guess)}" for name, guess in guesses.items()),
         "",
@@ -97,23 +103,21 @@ def _reading(sample: Sample) -> dict[str, Any]:
     texts = (column for column in sample.columns.values() if pa.types.is_string(column.type))
     if any(pc.any(pc.equal(pc.utf8_trim_whitespace(c), MISSING_MARK)).as_py() for c in texts):
         settings["missing"] = MISSING_MARK
-    if sample.rows >= 100:
-        settings["split"] = {"valid": min(0.1, float(f"{1e6 / sample.rows:.0e}"))}
     return settings
 
 
-def _recipe(rows: int) -> dict[str, Any]:
-    """Small data gets several epochs and early stopping. Large data overfits after one epoch."""
-    small, batch = rows < 1_000_000, 2 ** min(max(int(math.log2(rows / 100)), 5), 12)
-    widths = [400, 400, 400] if rows > 100_000 else [64, 64]
-    recipe = {
-        "model": {"name": "deepfm", "dim": 16, "mlp": {"widths": widths, "dropout": 0.2 * small}},
-        "train": {"batch_size": batch, "epochs": 10 if small else 1, "lr": 0.001},
-        "tables": {"optimizer": "rowwise_adagrad", "lr": 0.01, "initial_sum": 1},
-        "validation": {"patience": 2} if small else {"every_steps": max(rows // batch // 10, 200)},
-        "resources": {"workers": 1},
+def _recipe(rows: int) -> Tree:
+    """The defaults for so many rows, and the other settings that are most often changed."""
+    tables = Tables()
+    recipe: Tree = {
+        "model": {"name": Model().name, "dim": Model().dim},
+        "train": {"lr": Train().lr},
+        "tables": {"optimizer": tables.optimizer, "lr": tables.lr},
     }
-    return recipe if rows >= 100 else {k: v for k, v in recipe.items() if k != "validation"}
+    for key, value in sized_defaults(rows).items():
+        if value is not None:
+            recipe = with_key(recipe, key, value)
+    return recipe | {"resources": {"workers": 1}}
 
 
 def _feature_line(name: str, guess: Guess) -> str:

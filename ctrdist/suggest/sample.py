@@ -16,9 +16,10 @@ from ctrdist.formats.arrays import is_list, printable, with_uuids_as_text
 from ctrdist.formats.dialect import fold, partition_values
 from ctrdist.formats.parse import Raw, parse
 from ctrdist.suggest.schemas import FileSchema, schema_of
+from ctrdist.suggest.sizing import SAMPLED_FILES, estimated_rows
 from ctrdist.threads import REQUESTS, ahead
 
-_SPACED_FILES, _MOST_FILES = 8, 24
+_MOST_FILES = 24
 Schemas = dict[storage.File, FileSchema]
 
 
@@ -34,35 +35,31 @@ class Sample:
     """The number of sampled rows."""
     rows: int
     """The estimated number of rows in all the files."""
-
-    @property
-    def whole(self) -> bool:
-        return self.rows == self.size
+    whole: bool
+    """Whether the sample has them all."""
 
 
 def take_sample(patterns: Sequence[str]) -> Sample:
     """Reads every file's column names, and the first chunk of a few files."""
-    schemas = _schemas(files.find_files(patterns))
+    schemas = _schemas(found := files.find_files(patterns))
     first, names = next(iter(schemas.values())), _all_names(schemas, patterns[0])
     data = Data(train=tuple(patterns), columns=None if first.has_header else tuple(first.names))
     counts = Counter(map(fold, names))
     wanted = [name for name in names if name and counts[fold(name)] == 1]
-    parts, size = list[Raw](), 0.0
-    for file in _chosen(schemas):
+    parts, whole, chosen = list[Raw](), True, _chosen(schemas)
+    for file in chosen:
         read = files.chunks(files.Span(0, file), data, wanted)
         if chunk := next(read, None):
             label = next((name for name in schemas[file].names if fold(name) == "label"), "")
             parts.append(parse(chunk, wanted, label))
             parts[-1].refuse_bad_rows()
-            later = next(read, None)  # the reader runs one chunk ahead in a text file
-            chunks_read = 2 if schemas[file].format != "parquet" else 1
-            share = min(chunk.file_bytes / chunks_read / file.size, 0.99) if later else 1
-            size += share * file.size
+            whole &= next(read, None) is None
     if not (sampled := sum(len(raw.lines) for raw in parts)):
         raise JobError(f"{next(iter(schemas)).uri} has no rows")
     columns = {name: _joined([cells.cells(raw, name) for raw in parts]) for name in wanted}
-    rows = round(sampled * sum(file.size for file in schemas) / size)
-    return Sample(first.format, names, first.has_header, columns, sampled, rows)
+    whole &= len(chosen) == len(schemas)
+    rows = estimated_rows(found, data, wanted)
+    return Sample(first.format, names, first.has_header, columns, sampled, rows, whole)
 
 
 def _schemas(found: Sequence[storage.File]) -> Schemas:
@@ -87,7 +84,7 @@ def _all_names(schemas: Schemas, pattern: str) -> list[str]:
 def _chosen(schemas: Schemas) -> list[storage.File]:
     """Evenly spaced files, and for each column and type that those lack, the last file with it."""
     found = list(schemas)
-    chosen = set(found[:: -(-len(found) // _SPACED_FILES)])
+    chosen = set(found[:: -(-len(found) // SAMPLED_FILES)])
     seen = {column for file in chosen for column in schemas[file].filled}
     for file in reversed(found):
         if not schemas[file].filled <= seen and len(chosen) < _MOST_FILES:

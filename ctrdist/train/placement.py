@@ -113,8 +113,8 @@ def collection(
 
 def lr_factor(job: Job, width: int) -> float:
     """FBGEMM's row-wise Adagrad averages the squared gradient over a row's padding too, which makes
-    its steps larger. This undoes that, except in jobs that name no `tables.initial_sum`."""
-    corrects = job.tables.optimizer == "rowwise_adagrad" and job.tables.initial_sum is not None
+    its steps larger. This undoes that."""
+    corrects = job.tables.optimizer == "rowwise_adagrad" and "padded_rate" not in job.legacy
     return math.sqrt(width / padded(width)) if corrects else 1.0
 
 

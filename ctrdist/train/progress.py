@@ -1,9 +1,6 @@
 """How far a run has come: all of its state that is not in a tensor."""
 
 from dataclasses import dataclass
-from typing import Annotated
-
-from pydantic import Field
 
 from ctrdist.config.job import Job
 
@@ -12,8 +9,8 @@ from ctrdist.config.job import Job
 class Progress:
     step: int = 0
     """Steps taken. The reading order, the schedule and the random state all follow from it."""
-    plateau_lr_scale: Annotated[float, Field(alias="rate_cut")] = 1
-    """The factor on all learning rates from plateaus so far. Manifests store it by its alias."""
+    plateau_lr_scale: float = 1
+    """The factor on all learning rates from plateaus so far."""
     best: float | None = None
     best_step: int | None = None
     since_best: int = 0

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from ctrdist.config.model import MLP, MULTI_TASK, Model
+from ctrdist.config.model import MULTI_TASK, MLPSettings, Model
 from ctrdist.errors import JobError
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.heads import HEADS
@@ -195,7 +195,9 @@ def ple(head, e, w, x):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_head_is_its_formula(name, options, formula, training):
     torch.manual_seed(0)
-    model = Model(name=name, dim=DIM, mlp=MLP(widths=(6, 4), activation="leaky_relu"), **options)
+    model = Model(
+        name=name, dim=DIM, mlp=MLPSettings(widths=(6, 4), activation="leaky_relu"), **options
+    )
     head = HEADS[name](model, SHAPE).train(training)
     for parameter in head.parameters():
         torch.nn.init.normal_(parameter, std=0.4)

@@ -8,9 +8,9 @@ import pytest
 
 import ctrdist
 from ctrdist import api, storage
-from ctrdist.checkpoint.seal import _digest
 from ctrdist.config.load import load_job
 from ctrdist.errors import Diverged, JobError, RunError
+from ctrdist.stored.seal import _digest
 from tests.dataset.prepared import prepare
 from tests.jobs import job_file, logged, make_job, make_rows, poisoned, train, write_csv
 from tests.ranks import TWO
@@ -78,6 +78,7 @@ def test_export_refuses_a_broken_run_from_before_the_limit(tmp_path):
         k: v for k, v in json.loads(path.read_text()).items() if k not in ("version", "sha256")
     }
     del content["origin"]["job"]["train"]["max_skipped_share"]
+    content["progress"]["rate_cut"] = content["progress"].pop("plateau_lr_scale")
     path.write_text(json.dumps({"version": 1, "sha256": _digest(content), **content}))
     with pytest.raises(Diverged, match="skipped 84% of its rows"):
         api.export(job.run_dir, tmp_path / "bundle")

@@ -59,7 +59,7 @@ def update_dense(job, name, weight, g, state, scale, t):
 
 def update_sharded(job, weight, g, state, scale, t, used, width):
     """Only the rows that the batch used get an update, but every row and every sum shrinks."""
-    if job.tables.initial_sum is not None and job.tables.is_adagrad:
+    if job.tables.is_adagrad:
         weight, g = weight[:, :width], g[:, :width]  # without their padding
         columns = width if job.tables.optimizer == "adagrad" else 1
         start = job.tables.initial_sum / job.train.batch_size**2

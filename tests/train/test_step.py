@@ -1,15 +1,11 @@
 import pytest
 import torch
-from pydantic import BaseModel
 
-from ctrdist import storage
-from ctrdist.checkpoint.seal import read_sealed, write_sealed
 from ctrdist.config.training import Train
 from ctrdist.dataset.batch import read_ahead
 from ctrdist.errors import Diverged
 from ctrdist.train.feed import feed
 from ctrdist.train.optimizers import scheduled_lr_scale
-from ctrdist.train.progress import Progress
 from ctrdist.train.step import Trainer
 from tests.jobs import (
     assert_same,
@@ -117,16 +113,6 @@ def test_validation_can_come_by_steps_on_capped_rows(tmp_path):
     )
     validated = {line["step"]: line["valid"]["rows"] for line in logged(job) if "valid" in line}
     assert validated == {3: 40, 6: 40, 7: 40} and result["valid"]["rows"] == 101
-
-
-def test_the_plateau_scale_is_stored_under_its_released_key(tmp_path):
-    class Manifest(BaseModel):
-        progress: Progress
-
-    manifest = Manifest(progress=Progress(plateau_lr_scale=0.25))
-    write_sealed(uri := str(tmp_path / "manifest.json"), manifest, 1)
-    assert storage.read_json(uri)["progress"]["rate_cut"] == 0.25
-    assert read_sealed(uri, Manifest, 1, "it") == manifest
 
 
 def test_a_head_may_have_parameters_of_another_type(tmp_path):

@@ -7,29 +7,32 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from ctrdist import storage
-from ctrdist.errors import Damaged, JobError, check_version
+from ctrdist.errors import Damaged, JobError
+from ctrdist.stored.formats import Format
 
-Content = TypeVar("Content", bound=BaseModel)
+Manifest = TypeVar("Manifest", bound=BaseModel)
+STORED = "stored"
+"""The context in which a manifest is validated. Checks that catch a user's slips don't apply."""
 
 
-def write_sealed(uri: str, manifest: BaseModel, version: int) -> None:
-    content = manifest.model_dump(mode="json", by_alias=True)
-    sealed = {"version": version, "sha256": _digest(content), **content}
+def write_sealed(uri: str, manifest: BaseModel, format: Format) -> None:
+    content = manifest.model_dump(mode="json")
+    sealed = {"version": format.version, "sha256": _digest(content), **content}
     storage.write(uri, json.dumps(sealed).encode())
 
 
-def read_sealed(uri: str, kind: type[Content], newest: int, owner: str) -> Content:
+def read_sealed(uri: str, kind: type[Manifest], format: Format, owner: str) -> Manifest:
     damaged = Damaged(f"{owner} is damaged: its {uri.rpartition('/')[2]} is cut or altered")
     try:
         content = json.loads(storage.read(uri))
         version, digest = content.pop("version"), content.pop("sha256", None)
     except (ValueError, KeyError, AttributeError, TypeError, FileNotFoundError):
         raise damaged from None
-    check_version(owner, version, newest)
+    format.check(version, owner)
     if digest != _digest(content):
         raise damaged
     try:
-        return kind.model_validate(content)
+        return kind.model_validate(format.migrated(content, version), context=STORED)
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise JobError(f"{owner} holds {key}, which this ctrdist can't read") from None

@@ -1,0 +1,55 @@
+"""Settles the keys that a job leaves out, so that no later default can change a stored run."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ctrdist.checkpoint.load import first_good, use_outcome
+from ctrdist.checkpoint.stored import RunMetadata, committed
+from ctrdist.config.job import Job
+from ctrdist.config.keys import keys_of
+from ctrdist.config.load import changed
+from ctrdist.config.section import Affects
+from ctrdist.console import discard
+from ctrdist.suggest.sizing import with_sized_defaults
+
+_KEPT_WITH_THE_WEIGHTS = ("spelling",)
+"""The `legacy` rules that a model's weights rest on. The others end with the run that had them."""
+
+
+class Settled(NamedTuple):
+    job: Job
+    defaulted: list[str]
+    """The keys that the job left out when its run began."""
+
+
+def settled(job: Job, run_dir: str | None = None, hold_out: bool = False) -> Settled:
+    """A key that is left out keeps the value that the run in `run_dir` began with. In a new run
+    it has that of the model that the run starts from, or else today's default. For `hold_out`, see
+    `with_sized_defaults`."""
+    own = first_good(committed(run_dir or job.run_dir), lambda found: found.origin, discard)
+    if own:
+        job = _inheriting(job, own, Affects.ANYTHING & ~Affects.FILES)
+        return Settled(with_sized_defaults(job, hold_out), own.defaulted)
+    defaulted = [name for name, key in keys_of(job).items() if not key.given]
+    if run := job.train.warm_start or job.model.init_from:
+        source = use_outcome(run, lambda found: found.origin, discard)
+        encoder = Affects.ENCODING | Affects.VOCABULARY
+        job = _inheriting(job, source, encoder | Affects.MODEL if job.train.warm_start else encoder)
+        if "legacy" in defaulted:
+            job = changed(job, {"legacy": inherited_rules(source.job.legacy)})
+    return Settled(with_sized_defaults(job, hold_out), defaulted)
+
+
+def inherited_rules(legacy: Collection[str]) -> list[str]:
+    return [rule for rule in legacy if rule in _KEPT_WITH_THE_WEIGHTS]
+
+
+def _inheriting(job: Job, origin: RunMetadata, among: Affects) -> Job:
+    """A key that `origin` gave and `job` doesn't is a change, which is refused later."""
+    earlier, defaulted = keys_of(origin.job), set(origin.defaulted)
+    inherited = {
+        key.path: earlier[name].value
+        for name, key in keys_of(job, among).items()
+        if not key.given and name in defaulted and name in earlier
+    }
+    return changed(job, inherited)

@@ -1,0 +1,123 @@
+"""Each stored format, with the chain of migrations that leads to its newest version.
+
+A migration runs once, as a manifest is read. To change a format, append one to its chain.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ctrdist import storage
+from ctrdist.errors import Damaged, JobError
+from ctrdist.stored import old_jobs
+
+Content = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    migrations: tuple[Callable[[Content], Content], ...] = ()
+    """The first leads from version 1 to 2, and so on."""
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def check(self, version: object, owner: str) -> int:
+        if not isinstance(version, int) or not 1 <= version <= self.version:
+            raise JobError(
+                f"{owner} has format version {version}, and this ctrdist reads up to "
+                f"{self.version}; upgrade it"
+            )
+        return version
+
+    def migrated(self, content: Content, version: int) -> Content:
+        for migrate in self.migrations[version - 1 :]:
+            content = migrate(content)
+        return content
+
+    def read(self, uri: str) -> Content | None:
+        """A JSON file in the newest version's shape, or None if there is no such file."""
+        if (content := read_object(uri)) is None:
+            return None
+        return self.migrated(content, self.check(content.get("version"), uri))
+
+    def write(self, uri: str, content: Content) -> None:
+        storage.write_json(uri, {"version": self.version, **content})
+
+
+def read_object(uri: str) -> Content | None:
+    """The JSON object in a file that ctrdist wrote, or None if there is no such file."""
+    try:
+        content = json.loads(storage.read(uri))
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise Damaged(f"{uri} is damaged: it is cut or altered")
+    return content
+
+
+def _prepared_2(manifest: Content) -> Content:
+    """Version 1 has each field's shares, but not the counts behind them."""
+    counts = {}
+    for split, facts in manifest["splits"].items():
+        for name, field in manifest["fields"].items():
+            counts[f"{split}/missing/{name}"] = field.get("missing", 0) * facts["rows"]
+            counts[f"{split}/unseen/{name}"] = field.get("unseen", 0) * facts["rows"]
+            counts[f"{split}/ids/{name}"] = facts["rows"]
+    added = {"base": None, "training_fingerprint": None, "rows_read": None}
+    return added | {"tally": {"counts": counts, "sketches": {}}} | manifest
+
+
+def _prepared_3(manifest: Content) -> Content:
+    splits = {
+        name: {"label_means": [split["label_mean"]]} | split
+        for name, split in manifest["splits"].items()
+    }
+    return {"tasks": {}, "absent": {}} | manifest | {"splits": splits}
+
+
+def _prepared_4(manifest: Content) -> Content:
+    return {"held_out": []} | manifest
+
+
+def _checkpoint_2(manifest: Content) -> Content:
+    """Version 2 adds only what a manifest may leave out."""
+    return manifest
+
+
+def _checkpoint_3(manifest: Content) -> Content:
+    origin, progress = manifest["origin"], dict(manifest["progress"])
+    job = {"job": old_jobs.migrated(origin["job"]), "defaulted": old_jobs.defaulted(origin["job"])}
+    progress["plateau_lr_scale"] = progress.pop("rate_cut")
+    origin = {"training_data": None, "shares": {}} | origin | job
+    return manifest | {"origin": origin, "progress": progress}
+
+
+def _bundle_2(manifest: Content) -> Content:
+    return {"shares": {}, "calibration": None} | manifest
+
+
+def _bundle_3(manifest: Content) -> Content:
+    return manifest | {"job": old_jobs.migrated(manifest["job"])}
+
+
+def _delta_2(manifest: Content) -> Content:
+    return manifest | {"bundle": _bundle_3(manifest["bundle"])}
+
+
+def _chain_2(chain: Content) -> Content:
+    """Version 2 adds only what a record may leave out."""
+    return chain
+
+
+PREPARED = Format((_prepared_2, _prepared_3, _prepared_4))
+CHECKPOINT = Format((_checkpoint_2, _checkpoint_3))
+BUNDLE = Format((_bundle_2, _bundle_3))
+DELTA = Format((_delta_2,))
+CHAIN = Format((_chain_2,))
+COUNTS = Format()
+INPUTS = Format()

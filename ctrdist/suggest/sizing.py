@@ -1,0 +1,89 @@
+"""The defaults that follow from the number of rows. `init`, `fit` and a job file share them."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ctrdist import storage
+from ctrdist.config.data import Data
+from ctrdist.config.job import Job
+from ctrdist.config.keys import keys_of
+from ctrdist.config.load import changed
+from ctrdist.dataset.examples import wanted_columns
+from ctrdist.features.encoder import Encoder
+from ctrdist.formats import files
+from ctrdist.threads import ahead
+
+SAMPLED_FILES = 8
+FEWEST_ROWS_TO_HOLD_OUT = 100
+_MANY_ROWS = 1_000_000
+
+
+def with_sized_defaults(job: Job, hold_out: bool = False) -> Job:
+    """Fills in the batch size, the MLP and the schedule, where the job leaves them out.
+
+    Unless `hold_out`, a job that fixes its epochs needs no validation rows, and gets none.
+    """
+    given = {name for name, key in keys_of(job).items() if key.given}
+    wanted = {"train.batch_size", "model.mlp.widths"}
+    if "model.mlp.widths" not in given:
+        wanted.add("model.mlp.dropout")
+    if "train.epochs" not in given:
+        wanted |= {"train.epochs", "validation.patience", "validation.every_steps"}
+    chose_a_split = "valid" in job.data.splits or job.data.split.column
+    if (hold_out or "train.epochs" not in given) and not chose_a_split:
+        wanted.add("data.split.valid")
+    if not (wanted := wanted - given):
+        return job
+    defaults = sized_defaults(training_rows(job))
+    held_out = "data.split.valid" in wanted and defaults["data.split.valid"]
+    if not (held_out or "valid" in job.data.splits):  # nothing could stop it before it overfits
+        defaults |= {"train.epochs": 1, "validation.patience": None, "validation.every_steps": None}
+    return changed(job, {name: defaults[name] for name in sorted(wanted)})
+
+
+def sized_defaults(rows: int) -> dict[str, Any]:
+    """Small data gets several epochs and early stopping. Large data overfits after one epoch."""
+    small, validated = rows < _MANY_ROWS, rows >= FEWEST_ROWS_TO_HOLD_OUT
+    batch = 2 ** min(max(int(math.log2(max(rows, 1) / 100)), 5), 12)
+    return {
+        "data.split.valid": held_out_share(rows),
+        "model.mlp.widths": [400, 400, 400] if rows > 100_000 else [64, 64],
+        "model.mlp.dropout": 0.2 if small else 0.0,
+        "train.batch_size": batch,
+        "train.epochs": 10 if small and validated else 1,
+        "validation.patience": 2 if small and validated else None,
+        "validation.every_steps": None if small else max(rows // batch // 10, 200),
+    }
+
+
+def held_out_share(rows: int) -> float:
+    """A tenth of the rows, and no more than about a million."""
+    if rows < FEWEST_ROWS_TO_HOLD_OUT:
+        return 0
+    return min(0.1, float(f"{_MANY_ROWS / rows:.0e}"))
+
+
+def training_rows(job: Job) -> int:
+    found = files.find_files(job.data.train)
+    return estimated_rows(found, job.data, wanted_columns(Encoder(job, {}), "train"))
+
+
+def estimated_rows(found: Sequence[storage.File], data: Data, columns: Collection[str]) -> int:
+    """From the rows for each byte in a few files."""
+
+    def rows_and_bytes(file: storage.File) -> tuple[int, float]:
+        with files.opened(file.uri) as source:
+            if files.format_of(source) == "parquet":
+                return source.parquet().metadata.num_rows, file.size
+        chunks = files.chunks(files.Span(0, file), data, list(columns))
+        if not (first := next(chunks, None)):
+            return 0, file.size
+        rows = len(first.bounds.lines) - 1
+        if not next(chunks, None):
+            return rows, file.size
+        return rows, min(first.file_bytes / 2, 0.99 * file.size)  # the reader runs a chunk ahead
+
+    sampled = found[:: math.ceil(len(found) / SAMPLED_FILES)]
+    rows, sizes = zip(*ahead(rows_and_bytes, sampled, 2), strict=True)
+    return round(sum(rows) * sum(file.size for file in found) / sum(sizes))
