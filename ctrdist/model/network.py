@@ -13,9 +13,7 @@ from ctrdist.features.layout import CROSSES, TRAIN_ONLY, Layout
 from ctrdist.model.heads import head_class, what_it_reads
 from ctrdist.model.inputs import Groups, Inputs
 from ctrdist.model.positions import Positions
-
-_MOMENTUM = 0.1
-"""That of the running mean of the `train_only` bias."""
+from ctrdist.model.usual_offset import newton_sums
 
 
 class Network(nn.Module):
@@ -41,7 +39,7 @@ class Network(nn.Module):
         means = label_mean if isinstance(label_mean, Sequence) else [label_mean] * tasks
         self.bias = nn.Parameter(torch.tensor([self._first_bias(t, means) for t in range(tasks)]))
         self.usual_offset = nn.Buffer(torch.zeros(tasks)) if TRAIN_ONLY in layout.groups else None
-        """The mean of what `train_only` features add in training. Scoring adds this instead."""
+        """What scoring adds in place of the `train_only` features. The trainer estimates it."""
         self.calibration: Tensor | None = None
         """[2, tasks]: the slope and offset of a calibrated bundle's logits."""
 
@@ -54,20 +52,35 @@ class Network(nn.Module):
         training, logits are corrected for the down-sampling of negatives.
         """
         vectors = self.inputs.pool_histories(vectors, positions) if positions else vectors
+        logits = self.joint(self.separate_logits(dense_features, vectors))
+        if self.calibration is None:
+            return logits
+        return logits * self.calibration[0] + self.calibration[1]
+
+    def separate_logits(self, dense_features: Tensor, vectors: Groups) -> Tensor:
+        """[batch, tasks], in which a task with `after` is still conditional on the earlier one."""
         logits = self.head(self.inputs(dense_features, vectors, self.numeric_rows)).float()
         logits = self._by_task(logits, dense_features.shape[0], "forward")
         if CROSSES in vectors:
             logits = logits + vectors[CROSSES][:, :, : len(self.bias)].sum(1)
         if self.usual_offset is not None and self.training:
-            offsets = vectors[TRAIN_ONLY][:, :, : len(self.bias)].sum(1)
-            self.usual_offset.lerp_(offsets.detach().mean(0), _MOMENTUM)
-            logits = logits + offsets
+            logits = logits + self._offsets(vectors)
         elif self.usual_offset is not None:
             logits = logits + self.usual_offset
-        logits = self._joint(logits + (self.bias if self.training else self.bias + self.correction))
-        if self.calibration is None:
-            return logits
-        return logits * self.calibration[0] + self.calibration[1]
+        return logits + (self.bias if self.training else self.bias + self.correction)
+
+    def usual_offset_sums(
+        self, separate_logits: Tensor, vectors: Groups, labels: Tensor, weights: Tensor | None
+    ) -> Tensor | None:
+        """[2, tasks]: what a training batch says of `usual_offset`, if the model has one."""
+        if self.usual_offset is None:
+            return None
+        counted = (~labels.isnan()).float()
+        if weights is not None:
+            counted = counted * weights[:, None]
+        shifts = self.usual_offset - self._offsets(vectors).detach()
+        keep = math.exp(self.correction)
+        return newton_sums(self.objectives, separate_logits.detach(), shifts, counted, keep)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """[batch, tasks] twice → [batch, tasks]: the head's own `task_losses`, or the usual."""
@@ -92,7 +105,7 @@ class Network(nn.Module):
             )
         return torch.stack(scores, 1)
 
-    def _joint(self, logits: Tensor) -> Tensor:
+    def joint(self, logits: Tensor) -> Tensor:
         """A task with `after` gets the logit of σ(a)·σ(b), as in ESMM (Ma et al., 2018)."""
         if all(objective.after is None for objective in self.objectives):
             return logits
@@ -103,6 +116,10 @@ class Network(nn.Module):
                 b = -(-terms).logsumexp(0)
             joint.append(b)
         return torch.stack(joint, 1)
+
+    def _offsets(self, vectors: Groups) -> Tensor:
+        """[batch, tasks]: what each row's `train_only` features add to its logits."""
+        return vectors[TRAIN_ONLY][:, :, : len(self.bias)].sum(1)
 
     def _first_bias(self, task: int, means: Sequence[float]) -> float:
         objective, rate = self.objectives[task], means[task]

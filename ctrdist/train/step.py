@@ -4,7 +4,7 @@ import functools
 import math
 import socket
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
+from ctrdist.model import usual_offset
 from ctrdist.model.network import Network
 from ctrdist.model.positions import Jagged
 from ctrdist.train import runtime
@@ -22,6 +23,16 @@ from ctrdist.train.feed import DeviceBatch
 from ctrdist.train.optimizers import dense_optimizer, dense_step
 from ctrdist.train.shard import Part, Shard, replicated_shard
 from ctrdist.train.tables import ShardedTables
+
+
+class _Gradients(NamedTuple):
+    """This rank's part of a batch."""
+
+    sums: list[Tensor]
+    """Those of `totals`, and the squared norm of `sparse`."""
+    dense: list[Tensor]
+    sparse: Groups
+    offset_sums: Tensor | None
 
 
 class Trainer:
@@ -58,8 +69,13 @@ class Trainer:
         self.last_inputs: tuple[Tensor, dict[str, Tensor]] | None = None
         self._task_weights = torch.tensor([o.weight for o in job.objectives], device=device)
         self._parameters = [p for p in self.network.parameters() if p.requires_grad]
-        self._running_stats = [b for b in self.network.buffers() if b.is_floating_point()]
-        self._bucket = Bucket(self._parameters, self._running_stats)
+        buffers = [
+            buffer
+            for buffer in self.network.buffers()
+            if buffer.is_floating_point() and buffer is not self.network.usual_offset
+        ]
+        self._bucket = Bucket(self._parameters, buffers, len(job.objectives))
+        self._largest_offset_changes = usual_offset.largest_changes(job.objectives).to(device)
         # Turning a Python number into a tensor on a GPU takes a kernel or a wait, so they are kept.
         self._constant = functools.cache(lambda x: torch.full((), float(x), device=device))
         self._zero, self._if_finite = self._constant(0), torch.arange(4, device=device) < 3
@@ -81,10 +97,11 @@ class Trainer:
         self.tables.set_steps_taken(number)
         self._generator.manual_seed(hash((self.job.train.seed, number, self.rank)))
         looked_up = self.tables.look_up(batch.ids, self.clock)
-        statistics = [statistic.clone() for statistic in self._running_stats]
-        sums, dense, sparse = self._gradients(batch, looked_up, batch_rows)
+        self._bucket.remember_buffers()
+        sums, dense, sparse, offset_sums = self._gradients(batch, looked_up, batch_rows)
         self.clock.lap("dense")
-        reducing = self._bucket.start_all_reduce(sums, dense, len(batch.labels) / batch_rows)
+        share = len(batch.labels) / batch_rows
+        reducing = self._bucket.start_all_reduce(sums, dense, offset_sums, share)
         self.tables.send_gradients(sparse)
         if reducing:
             reducing.wait()
@@ -92,15 +109,20 @@ class Trainer:
         loss, _, _, _, sparse_square, *_ = self._bucket.each_sum
         square = torch.dot(self._bucket.gradients, self._bucket.gradients) + sparse_square
         is_finite = square + loss.abs() < math.inf
-        for live, new, old in zip(
-            self._running_stats, self._bucket.statistics, statistics, strict=True
-        ):
-            live.copy_(torch.where(is_finite, new, old))
+        self._bucket.settle_buffers(is_finite)
+        self._move_usual_offset(number, batch_rows, is_finite)
         self.totals += torch.where(is_finite == self._if_finite, self._bucket.sums[:4], self._zero)
         if self._masked or is_finite:
             self._update(square, is_finite, lr_scale)
         else:
             self.tables.drop_gradients()
+
+    def _move_usual_offset(self, number: int, batch_rows: int, is_finite: Tensor) -> None:
+        if self.network.usual_offset is None:
+            return
+        sums, largest = self._bucket.offset_sums, self._largest_offset_changes
+        change = usual_offset.change(sums, largest, number, batch_rows / self.job.train.batch_size)
+        self.network.usual_offset.add_(torch.where(is_finite, change, self._zero))
 
     def _update(self, square: Tensor, is_finite: Tensor, lr_scale: float) -> None:
         """`square` is the squared norm of all gradients."""
@@ -166,30 +188,34 @@ class Trainer:
 
     def _loss(
         self, labels: Tensor, weights: Tensor | None, dense_features: Tensor, vectors: Groups
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
+        """The summed loss, and the network's `usual_offset_sums`."""
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-            logits = self.network(dense_features, vectors)
+            separate = self.network.separate_logits(dense_features, vectors)
+        logits = self.network.joint(separate)
         if self.job.tasks:  # a missing label is NaN
             losses = self.network.losses(logits, labels.nan_to_num())
             losses = torch.where(labels.isnan(), 0, losses) * self._task_weights
         else:
             losses = self.network.losses(logits, labels)
-        return (losses if weights is None else losses * weights[:, None]).sum()
+        loss = (losses if weights is None else losses * weights[:, None]).sum()
+        return loss, self.network.usual_offset_sums(separate, vectors, labels, weights)
 
-    def _passes(self, wanted: list[Tensor], scale: Tensor, *inputs: Any) -> list[Tensor]:
-        """Forward and backward: the loss, and then the gradients of `scale` times the loss."""
-        loss = self._loss(*inputs)
-        return [loss.detach(), *torch.autograd.grad(loss, wanted, scale, materialize_grads=True)]
+    def _passes(
+        self, wanted: list[Tensor], scale: Tensor, *inputs: Any
+    ) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
+        """Forward and backward: what `_loss` gives, and the gradients of `scale` times the loss."""
+        loss, offset_sums = self._loss(*inputs)
+        # Nothing is computed after `grad`: where it breaks the graph, that would be another graph.
+        total = loss.detach()
+        return total, offset_sums, torch.autograd.grad(loss, wanted, scale, materialize_grads=True)
 
-    def _gradients(
-        self, batch: DeviceBatch, looked_up: Groups, batch_rows: int
-    ) -> tuple[list[Tensor], list[Tensor], Groups]:
+    def _gradients(self, batch: DeviceBatch, looked_up: Groups, batch_rows: int) -> _Gradients:
         """Returns sums, and the gradients of the head and of the embeddings, for this rank's part
         of the batch's mean loss.
 
         The backward pass stops at the embeddings, because a fused table is updated as soon as a
-        gradient reaches it. The sums are those of `totals`, and for clipping the squared norm of
-        the embeddings' gradients.
+        gradient reaches it.
         """
         real, count = len(batch.labels), len(self._parameters)
         wanted = [*self._parameters, *(part.requires_grad_() for part in looked_up.values())]
@@ -200,14 +226,22 @@ class Trainer:
             usual_shape = real == len(wanted[count]) or batch_rows == self.job.train.batch_size
             if self.compiled:
                 torch.compiler.cudagraph_mark_step_begin()
-            loss, *gradients = (self._fast_passes if usual_shape else self._passes)(
+            loss, offset_sums, gradients = (self._fast_passes if usual_shape else self._passes)(
                 wanted, self._constant(1 / batch_rows), batch.labels, batch.weights, *inputs
             )
         else:
             loss, gradients = self._zero, [torch.zeros_like(tensor) for tensor in wanted]
+            offset_sums = torch.zeros_like(self._bucket.offset_sums)
         rows = self._constant(real)
         sums = [loss.detach(), rows if batch.weights is None else batch.weights.sum(), rows, rows]
         sparse = [gradient.contiguous() for gradient in gradients[count:]]
-        if self.job.train.clip_norm:
-            sums.append(torch.nn.utils.get_total_norm(sparse).square())
-        return sums, gradients[:count], dict(zip(looked_up, sparse, strict=True))
+        # An embedding's gradient can be NaN while the loss and the head's gradients are finite.
+        sums.append(_squared_norm(sparse))
+        by_group = dict(zip(looked_up, sparse, strict=True))
+        return _Gradients(sums, list(gradients[:count]), by_group, offset_sums)
+
+
+def _squared_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """A dot product reads each contiguous tensor once, and writes no copy of it."""
+    first, *others = (torch.dot(tensor.view(-1), tensor.view(-1)) for tensor in tensors)
+    return sum(others, first)

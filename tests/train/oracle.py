@@ -105,6 +105,19 @@ def total_loss(job, logits, labels, w):
     return total
 
 
+def move_usual_offset(job, network, inputs, labels, w, step):
+    """A damped Newton step towards the offset that keeps each task's mean score."""
+    counted = w[:, None] * ~labels.isnan()
+    wanted = (counted * network.scores(network(*inputs))).sum(0)
+    offset = network.usual_offset.requires_grad_()
+    found = (counted * network.scores(network.eval()(*inputs))).sum(0)
+    slopes = [torch.autograd.grad(x, offset, retain_graph=True)[0] for x in found]
+    size = min(1, max(10 / (step + 1), 0.02)) * len(w) / job.train.batch_size
+    offset.requires_grad_(False)
+    offset += (size * (wanted - found) / torch.stack(slopes).diagonal()).detach().nan_to_num()
+    network.train()
+
+
 def plain_training(job, skipped=()):
     """The loss of each step that is not skipped, and the final weights by their stored names."""
     launch = launch_of(job)
@@ -122,8 +135,11 @@ def plain_training(job, skipped=()):
             continue
         y = torch.tensor(batch.labels).view(-1, len(job.objectives))
         groups, positions, used = look_up(batch, layout, weights, len(y))
-        z = network(torch.tensor(batch.numbers).view(len(y), -1), groups, positions)
+        inputs = torch.tensor(batch.numbers).view(len(y), -1), groups, positions
+        z = network(*inputs)
         w = torch.ones(len(y)) if batch.weights is None else torch.tensor(batch.weights)
+        if network.usual_offset is not None:
+            move_usual_offset(job, network, inputs, y, w, step)
         total = total_loss(job, z, y, w)
         losses.append((total / w.sum()).item())
         wanted = [*groups.values(), *weights.values()]

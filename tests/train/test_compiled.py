@@ -42,13 +42,14 @@ def test_every_rank_of_an_uneven_batch_compiles_once_and_trains_as_eagerly(tmp_p
 
 
 NUMBERS = {"features.age": {"kind": "numeric"}}
+POSITION = {"features.place": {"columns": "age", "train_only": True}}
 
 
 @pytest.mark.parametrize(
     ("changes", "make", "is_one_graph"),
     [
         (SINGLE | NUMBERS | {"model.name": "ipnn"}, make_job, True),
-        (SINGLE | {"model.name": "dcnv2"}, make_job, True),
+        (SINGLE | POSITION | {"model.name": "dcnv2"}, make_job, True),
         ({"model.head": f"{__name__}:WithGraphBreak"}, make_job, False),
         ({"model.sequence": "din"}, ranker_job, False),
     ],
