@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist.formats.arrays import text_buffers
+from ctrdist.formats.compiled import compiled
 
 SKETCH_BITS = 10
 _U = np.uint64
 _TRUE, _FALSE = np.frombuffer(b"true", np.uint8), np.frombuffer(b"false", np.uint8)
-_kernel = numba.njit(cache=True, nogil=True)
+_kernel = compiled(nogil=True)
 _inlined = numba.njit(inline="always")
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numba.typed import List
 
 from ctrdist.features.hashing import hashed_ids
 from ctrdist.features.vocabulary import FIRST_ROW, MISSING, UNSEEN
+from ctrdist.formats.compiled import compiled
 
-_kernel = numba.njit(cache=True, nogil=True)
+_kernel = compiled(nogil=True)
 
 
 def array_list(arrays: Sequence[Any], dtype: type, dimensions: int = 1) -> Any:
@@ -60,7 +60,7 @@ def key_ids(
     return ids
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _row(key: int, vocabulary: np.ndarray, rows: np.ndarray) -> int:
     if key == 0:
         return MISSING
@@ -70,7 +70,7 @@ def _row(key: int, vocabulary: np.ndarray, rows: np.ndarray) -> int:
     return rows[place] if len(rows) else place + FIRST_ROW
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _count_up_to(ordered: np.ndarray, value: Any) -> int:
     """A binary search without branches, which the CPU would mispredict half of the time."""
     low, size = 0, len(ordered)

@@ -1,15 +1,15 @@
 """Compiled loops over a column of numbers, for the small whole numbers that most logs hold."""
 
-import numba
 import numpy as np
 import pyarrow as pa
 
 from ctrdist.formats.arrays import text_buffers
+from ctrdist.formats.compiled import compiled
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MINUS, _ZERO = b"-0"
 _U = np.uint64
-_kernel = numba.njit(cache=True, nogil=True)
+_kernel = compiled(nogil=True)
 _LOGS = np.log1p(np.arange(2**12, dtype=np.float64)).astype(np.float32)
 
 

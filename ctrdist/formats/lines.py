@@ -6,8 +6,9 @@ machines, and give each row its line number for messages.
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
+
+from ctrdist.formats.compiled import compiled
 
 MAX_LINE = 2**20
 """The longest row, in bytes."""
@@ -45,7 +46,7 @@ def row_bounds(text: bytes, delimiter: str | None = None, final: bool = True) ->
     return RowBounds(np.append(0, ends[last]), np.append(0, last + 1), open_quote)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _mark_lines(
     content: np.ndarray, ends: np.ndarray, delimiter: int, final: bool, states: np.ndarray
 ) -> int:
@@ -78,7 +79,7 @@ def _mark_lines(
     return line
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _closing_quote(content: np.ndarray, at: int, limit: int) -> int:
     """Two quotes in a row stand for one. Returns `limit` or more if no quote closes the value."""
     while at < limit:

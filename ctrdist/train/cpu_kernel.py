@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ctrdist.formats.compiled import compiled
 from ctrdist.train.torchrec_internals import Kernel
 
 _U = np.uint64
 # Vectorized sums need "reassoc". The other fast-math flags would assume finite numbers.
-_parallel = numba.njit(cache=True, nogil=True, parallel=True, fastmath={"reassoc", "contract"})
+_parallel = compiled(nogil=True, parallel=True, fastmath={"reassoc", "contract"})
 
 
 class CpuKernel:
@@ -83,7 +84,7 @@ def _update(
                 weights[first + row * width + j] -= rate * totals[i, j]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _by_row(
     lookups: np.ndarray, own: np.ndarray, ids: np.ndarray, gradients: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
