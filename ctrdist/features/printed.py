@@ -6,14 +6,16 @@ import json
 import re
 
 LOOKS_PRINTED = r"(?s)^(\[.*\]|\{.*\}|\(.*,.*\)|(set)?\(\))$"
-_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# Python's regexes backtrack. Each one here can match a text in only one way, so it fails in linear
+# time, and the search for items ends at its first failure.
+_QUOTED = r"""(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
 _UNREADABLE = re.compile(r"(?s)[\[{](?![^\[\]{}]*[\]}].)(?=.*(,|'|->|\.\.\.))")
 """A bracket that stays open to the cell's end, around something that only a list would hold."""
 _ITEM = re.compile(
     f"(?: (?P<quoted> {_QUOTED} )"
     r"""
           | (?P<missing> None | null | NULL | nan | NaN )
-          | (?P<bare> [-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)? | [Tt]rue | [Ff]alse )
+          | (?P<bare> [-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)? | [Tt]rue | [Ff]alse )
         ) (?= [\s,:\])}] )
       | np\.\w+\( | [\s,\[\]()]+ | ^\{ | \}$ | (?P<colon> : ) | (?P<other> . )""",
     re.VERBOSE | re.DOTALL,
@@ -28,9 +30,17 @@ def printed_items(cell: str, separator: str, value_separator: str | None) -> lis
     """
     if cell in ("()", "set()"):
         return []
-    tokens = [token for token in _ITEM.finditer(cell) if token.lastgroup]
-    kinds = {token.lastgroup for token in tokens}
-    if "other" in kinds or ("colon" in kinds and cell[0] != "{"):
+    words, has_colon, is_list = list[str](), False, True
+    for token in _ITEM.finditer(cell):
+        kind = token.lastgroup
+        if kind == "other" or (kind == "colon" and cell[0] != "{"):
+            is_list = False
+            break
+        if kind == "colon":
+            has_colon = True
+        elif kind:
+            words.append("" if kind == "missing" else token[0])
+    if not is_list:
         has_separator = separator not in ", " and separator in cell
         if has_separator or not _UNREADABLE.match(cell):
             return cell.split(separator)
@@ -38,12 +48,8 @@ def printed_items(cell: str, separator: str, value_separator: str | None) -> lis
             "is a printed list that is cut short, or whose text is not in quotes (if it is plain "
             "text, set the feature's `printed_lists` to false)"
         )
-    items = [_text(token) for token in tokens if token.lastgroup != "colon"]
-    if (
-        "colon" not in kinds
-        and not cell.startswith("[(")
-        and not _nested_pairs(cell, items, value_separator)
-    ):
+    items = [_text(word) for word in words]
+    if not (has_colon or cell.startswith("[(") or _nested_pairs(cell, items, value_separator)):
         return items
     if not value_separator:
         raise ValueError("holds ids with values; give the feature a `value_separator`")
@@ -56,7 +62,8 @@ def _nested_pairs(cell: str, items: list[str], value_separator: str | None) -> b
     """JSON has no tuples, so a map's pairs come back from it as `[["a", 0.5]]`."""
     if not value_separator or any(value_separator in item for item in items):
         return False
-    lists = len(re.findall(r"[\[(]", re.sub(_QUOTED, "", cell)))
+    unquoted = re.sub(_QUOTED, "", cell, flags=re.DOTALL)
+    lists = unquoted.count("[") + unquoted.count("(")
     return lists > 1 and len(items) == 2 * (lists - 1)
 
 
@@ -69,13 +76,13 @@ def _plain_number(text: str) -> str:
     return format(decimal.Decimal(text).normalize(), "f")
 
 
-def _text(token: re.Match[str]) -> str:
-    if not (quoted := token["quoted"]):
-        return _plain_number(token["bare"] or "")
-    if "\\" not in quoted:
-        return quoted[1:-1]
+def _text(word: str) -> str:
+    if not word.startswith(("'", '"')):
+        return _plain_number(word)
+    if "\\" not in word:
+        return word[1:-1]
     try:
-        is_json = quoted[0] == '"' and "\\x" not in quoted
-        return str((json.loads if is_json else ast.literal_eval)(quoted)).encode().decode()
+        is_json = word[0] == '"' and "\\x" not in word
+        return str((json.loads if is_json else ast.literal_eval)(word)).encode().decode()
     except (SyntaxError, ValueError):
         raise ValueError("is a printed list with an invalid escape") from None
