@@ -72,7 +72,7 @@ def released_one_row(rows: list[dict], options: dict) -> Iterator[Callable[[], f
 
 def in_the_predictor(bundle: Path, rows: list[dict], request: dict, options: dict) -> None:
     predictor, whole = Predictor(bundle), rows[:500]
-    inputs = predictor._requests.read(*request.values(), Drift({}))
+    (inputs,) = predictor._requests.read(*request.values(), Drift({}))
     calls = {
         "one row": lambda i: predictor.predict([rows[i]]),
         "500 candidates": lambda _: predictor.predict(**request),

@@ -3,13 +3,12 @@
 pandas, Polars and Ray objects are duck-typed, so that those libraries need not be imported.
 """
 
-import dataclasses
 import hashlib
 import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +21,7 @@ from ctrdist.errors import JobError
 from ctrdist.formats.arrays import plain
 from ctrdist.formats.dialect import fold, positions
 from ctrdist.formats.files import Chunk, Span, check_columns, chunks_of, find_files
+from ctrdist.formats.records import cells_of, check_nesting, items_in
 
 Rows: TypeAlias = Any
 """A pandas or Polars frame, an Arrow table, a Ray Dataset, a dict of columns, one row as a dict, a
@@ -30,6 +30,7 @@ list of such dicts, or the path of files or a list of paths."""
 IN_MEMORY = "the input"
 """What messages call rows that have no file."""
 _CHUNK_ROWS = 2**16
+_NUMBERS, _WIDENED = (int, float, np.number, np.bool_), {bool, np.bool_, np.float32}
 
 
 def paths_in(rows: Rows) -> list[str] | None:
@@ -40,46 +41,49 @@ def paths_in(rows: Rows) -> list[str] | None:
     return None
 
 
-def chunks_with(
-    shared: Mapping[str, Any], rows: Rows, data: Data, wanted: Sequence[str]
-) -> Iterator[Chunk]:
-    """Like `chunks_in`, and every row also gets the `shared` values."""
-    if not shared:
-        yield from chunks_in(rows, data, wanted)
-        return
-    if paths_in(rows):
-        raise JobError("`shared` goes with rows in memory, not with files")
-    given = {fold(str(name)): value for name, value in shared.items()}
-    own = [name for name in wanted if fold(name) not in given]
-    values = {n: as_array([given[fold(n)]], n) for n in wanted if fold(n) in given}
-    if twice := [n for n in values if fold(n) in map(fold, _column_names(rows))]:
-        raise JobError(f"the column {twice[0]!r} is both in `shared` and in the rows")
-    if not own:
-        raise JobError("`shared` has every column that the model reads; leave one to the rows")
-    for chunk in chunks_in(rows, data, own):
-        table = chunk.content
-        assert isinstance(table, pa.Table)
-        for name, value in values.items():
-            table = table.append_column(name, value.take(np.zeros(len(table), np.int32)))
-        yield dataclasses.replace(chunk, content=table)
-
-
-def _column_names(rows: Rows) -> Iterable[str]:
+def column_names(rows: Rows) -> set[str]:
+    """Those of rows in memory. For dicts, the keys that any of them has."""
     if isinstance(rows, Sequence):
         return {str(name) for row in rows if isinstance(row, Mapping) for name in row}
     names = getattr(rows, "column_names", getattr(rows, "columns", rows))
-    return map(str, names) if isinstance(names, Iterable) else ()
+    if callable(names):  # a Ray Dataset's
+        names = names()
+    return set(map(str, names)) if isinstance(names, Iterable) else set()
 
 
-def chunks_in(rows: Rows, data: Data, wanted: Sequence[str]) -> Iterator[Chunk]:
-    """In the order of the rows."""
+def chunks_to_score(
+    rows: Rows, data: Data, wanted: Sequence[str], optional: Collection[str] = ()
+) -> Iterator[Chunk]:
+    """Like `chunks_in`, but each dict must have every column that is not `optional`."""
+    records = _as_records(rows)
+    if records is not None:
+        cells = [
+            cells_of(row, wanted, optional, f"{IN_MEMORY}, row {number},")
+            for number, row in enumerate(records, 1)
+        ]
+        rows = {name: [row.get(name) for row in cells] for name in wanted}
+    if isinstance(rows, Mapping):
+        folded = set(map(fold, wanted))
+        for name, values in rows.items():
+            if isinstance(values, list) and fold(str(name)) in folded:
+                check_nesting(values, name)
+    return chunks_in(rows, data, wanted, optional)
+
+
+def chunks_in(
+    rows: Rows, data: Data, wanted: Sequence[str], optional: Collection[str] = ()
+) -> Iterator[Chunk]:
+    """In the order of the rows. They may lack the `optional` columns, which then are missing."""
+    required = [name for name in wanted if name not in optional]
     if paths := paths_in(rows):
-        check_columns(files := find_files(paths), data := data.for_scoring(), wanted)
+        check_columns(files := find_files(paths), data := data.for_scoring(), required)
         yield from chunks_of((Span(*item) for item in enumerate(files)), data, wanted)
         return
     first = 1
-    for table in _tables(rows, wanted):
-        positions(IN_MEMORY, wanted, table.column_names)
+    for table in _tables(rows, wanted, optional):
+        positions(IN_MEMORY, required, table.column_names)
+        for name in _absent(optional, wanted, table.column_names):
+            table = table.append_column(name, pa.nulls(len(table)))
         for start in range(0, len(table) or 1, _CHUNK_ROWS):
             yield Chunk(IN_MEMORY, table.slice(start, _CHUNK_ROWS), first + start)
         first += len(table)
@@ -128,10 +132,30 @@ def _from_python(values: Any) -> pa.Array:
         values = list(values)
         if any(map(_is_map, (value for value in values if isinstance(value, list | dict)))):
             values = list(map(_as_entries, values))
+        if _would_be_changed(values):
+            return _as_texts(values)
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):  # such as numbers among text, or huge ids
-        return pa.array([_as_text(value) for value in values])
+        return _as_texts(list(values))
+
+
+def _would_be_changed(values: list[Any]) -> bool:
+    """Among other numbers, Arrow takes True for 1, and the float32 4.99 for 4.989999771118164."""
+    for level in _levels(values):
+        kinds = set(map(type, level)) - {type(None)}
+        if len(kinds) > 1 and kinds & _WIDENED:
+            numbers = (value for value in level if isinstance(value, _NUMBERS))
+            if len({type(number) for number in numbers if number == number}) > 1:  # NaN is missing
+                return True
+    return False
+
+
+def _levels(values: list[Any]) -> Iterator[list[Any]]:
+    """The values, then the items of those that hold some, and so on."""
+    while values:
+        yield values
+        values = items_in(values)
 
 
 def _storable(table: pa.Table) -> pa.Table:
@@ -146,7 +170,9 @@ def _storable(table: pa.Table) -> pa.Table:
     return table
 
 
-def _tables(rows: Rows, wanted: Sequence[str] | None) -> Iterator[pa.Table]:
+def _tables(
+    rows: Rows, wanted: Sequence[str] | None, optional: Collection[str] = ()
+) -> Iterator[pa.Table]:
     if hasattr(rows, "map_batches") and hasattr(rows, "iter_batches"):  # a Ray Dataset
         options = rows.context.execution_options
         before, options.preserve_order = options.preserve_order, True
@@ -155,34 +181,58 @@ def _tables(rows: Rows, wanted: Sequence[str] | None) -> Iterator[pa.Table]:
         finally:
             options.preserve_order = before
     elif hasattr(rows, "lazy"):  # a Polars DataFrame or LazyFrame
-        yield _from_columns(rows.lazy().collect().to_dict(), wanted)
+        yield _from_columns(rows.lazy().collect().to_dict(), wanted, optional)
     elif isinstance(rows, pa.Table | pa.RecordBatch):
         yield pa.table(rows)
     else:
-        yield _from_columns(rows, wanted)
+        yield _from_columns(rows, wanted, optional)
 
 
-def _from_columns(rows: Rows, wanted: Sequence[str] | None) -> pa.Table:
-    """Only the wanted columns are converted, so the others may hold anything."""
-    if isinstance(rows, Mapping) and not all(map(_is_column, rows.values())):
-        rows = [rows]
-    elif getattr(rows, "ndim", 2) == 1 and hasattr(rows, "keys"):  # one row of a pandas frame
-        rows = [dict(rows)]
+def _as_records(rows: Rows) -> Sequence[Any] | None:
+    """The rows as dicts, if they come as one or as several."""
+    if isinstance(rows, Mapping):
+        return None if all(map(_is_column, rows.values())) else [rows]
+    if getattr(rows, "ndim", 2) == 1 and hasattr(rows, "keys"):  # one row of a pandas frame
+        return [dict(rows)]
     if isinstance(rows, Sequence) and all(hasattr(row, "get") for row in rows):
-        keys = dict.fromkeys(key for row in rows for key in row) if rows else wanted or ()
-        rows = {key: [row.get(key) for row in rows] for key in keys}
-    if not hasattr(rows, "keys"):
+        return rows
+    return None
+
+
+def _from_columns(rows: Rows, wanted: Sequence[str] | None, optional: Collection[str]) -> pa.Table:
+    """Only the wanted columns are converted, so the others may hold anything."""
+    records = _as_records(rows)
+    if records:
+        names = list(dict.fromkeys(key for row in records for key in row))
+    elif records is not None:
+        names = list(wanted or ())
+    elif hasattr(rows, "keys"):
+        names = list(rows.keys())
+    else:
         raise JobError(
             "rows must be a pandas or Polars frame, an Arrow table, a Ray Dataset, dicts or "
             f"paths, but are of the type {type(rows).__name__}"
         )
-    names = list(rows.keys())
+
+    def column(key: Any) -> Any:
+        return rows[key] if records is None else [row.get(key) for row in records]
+
     texts = [str(name) for name in names]
-    found = positions(IN_MEMORY, texts if wanted is None else wanted, texts)
-    columns = {name: as_array(rows[names[i]], name) for name, i in found.items()}
+    wanted = texts if wanted is None else wanted
+    absent = _absent(optional, wanted, texts)
+    found = positions(IN_MEMORY, [name for name in wanted if name not in absent], texts)
+    columns = {name: as_array(column(names[i]), name) for name, i in found.items()}
     if len(lengths := {len(column) for column in columns.values()}) > 1:
         raise JobError(f"the columns of {IN_MEMORY} have different lengths: {sorted(lengths)}")
+    if names and absent and not columns:  # a table without columns would have no rows
+        columns = {absent[0]: pa.nulls(len(column(names[0])))}
     return pa.table(columns)
+
+
+def _absent(optional: Collection[str], wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The wanted, optional columns that are not among `names`."""
+    present = set(map(fold, names)) if optional else set()
+    return [name for name in wanted if name in optional and fold(name) not in present]
 
 
 def _is_column(value: Any) -> bool:
@@ -203,11 +253,27 @@ def _as_entries(value: Any) -> Any:
     return [dict(zip(("key", "value"), p, strict=False)) if _is_column(p) else p for p in pairs]
 
 
-def _as_text(value: Any) -> Any:
+def _as_texts(values: list[Any]) -> pa.Array:
+    """Values of mixed types as text, in which each is the id that it would be alone."""
+    floats = (value for level in _levels(values) for value in level if isinstance(value, float))
+    fractions = list({value for value in floats if value % 1 > 0})
+    # A column of floats is spelled by Arrow, which has 1e-7 where Python has 1e-07.
+    spelled = pa.array(fractions, pa.float64()).cast(pa.string()).to_pylist()
+    spellings = dict(zip(fractions, spelled, strict=True))
+    return pa.array([_as_text(value, spellings) for value in values])
+
+
+def _as_text(value: Any, spellings: Mapping[float, str]) -> Any:
+    if isinstance(value, str | bytes):
+        return value
+    if isinstance(value, float) and value in spellings:
+        return spellings[value]
+    if isinstance(value, float) and value == 0:  # Python prints a sign on −0.0
+        return "0"
     if isinstance(value, Mapping):
-        return {key: _as_text(item) for key, item in value.items()}
+        return {key: _as_text(item, spellings) for key, item in value.items()}
     if _is_column(value):
-        return [_as_text(item) for item in value]
+        return [_as_text(item, spellings) for item in value]
     if value is None or type(value).__name__ == "NAType" or value != value:  # NAType is pd.NA's
         return None
-    return value if isinstance(value, bytes) else str(value)
+    return str(value)

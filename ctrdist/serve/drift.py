@@ -89,10 +89,10 @@ class Drift:
             counts |= {"ids": own.rows, "unseen": unseen} if field.counted else {}
             self._counts.update({(field.name, what): count for what, count in counts.items()})
 
-    def add(self, other: "Drift") -> None:
+    def add(self, other: "Drift", times: int = 1) -> None:
         with _lock:
             other._unstack()
-            self._counts.update(other._counts)
+            self._counts.update({key: count * times for key, count in other._counts.items()})
             self._examples = other._examples | self._examples
 
     def shares(self) -> dict[str, Shares]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -15,20 +16,28 @@ from torch.overrides import TorchFunctionMode
 
 from ctrdist import storage
 from ctrdist.bundle.read import Bundle, open_bundle
-from ctrdist.dataset.batch import dense_features
 from ctrdist.errors import JobError, suggestion
 from ctrdist.features import cells
 from ctrdist.features.encoder import Values
 from ctrdist.features.stacked import Unusual
+from ctrdist.formats.dialect import fold
 from ctrdist.formats.files import Chunk
-from ctrdist.formats.frames import IN_MEMORY, Rows, as_array, chunks_with
+from ctrdist.formats.frames import (
+    IN_MEMORY,
+    Rows,
+    as_array,
+    chunks_to_score,
+    column_names,
+    paths_in,
+)
 from ctrdist.formats.parse import Raw, parse
-from ctrdist.model.pooling import Pooling, table_rows
+from ctrdist.formats.records import cells_of
+from ctrdist.model.pooling import table_rows
+from ctrdist.serve.blocks import BlockReader, NetworkInputs
 from ctrdist.serve.drift import Drift
-from ctrdist.serve.requests import RequestReader, lookup_ids
+from ctrdist.serve.encoding import EncodedRows, SplitEncoder, optional_columns
+from ctrdist.serve.requests import RequestReader
 
-BLOCK_ROWS = 2048
-"""Rows that go through the head at a time, so that its activations stay in the CPU cache."""
 _ONEDNN_ROWS = 64
 """oneDNN repacks the weights in each call, which costs more than it gains on fewer rows."""
 Scores: TypeAlias = Any
@@ -54,7 +63,8 @@ class Predictor:
             bundle = open_bundle(storage.absolute(bundle), verify)
         self.manifest, self.job = bundle.manifest, bundle.manifest.job
         self.encoder, self.network, self.shards = bundle.encoder, bundle.network, bundle.tables
-        self._bundle, self._pooling = bundle, Pooling(self.encoder.layout)
+        self._bundle, self._blocks = bundle, BlockReader(bundle)
+        self._optional = optional_columns(self.encoder)
         self.drift = Drift(self.manifest.shares)
         """Counts the missing and unseen values in all rows that this predictor has encoded."""
 
@@ -66,14 +76,19 @@ class Predictor:
         `shared` has the values that all rows have in common, such as the user's when the rows are
         candidates. With `drift`, missing and unseen values are counted there instead.
         """
+        return self.joined_scores(self.block_logits(rows, shared, drift))
+
+    def block_logits(
+        self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
+    ) -> Iterator[Tensor]:
+        """`predict`'s work, as [rows, tasks] for each block of rows. A caller may stop early."""
         if not isinstance(shared := {} if shared is None else shared, Mapping):
             raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
-        drift = drift or self.drift
-        if isinstance(rows, dict | list):
-            with contextlib.suppress(Unusual), torch.inference_mode():
-                return self._scores(self._forward(*self._requests.read(rows, shared, drift)))
-        parts = [self.task_logits(encoded) for encoded in self._encoded(rows, drift, shared)]
-        return self._scores(torch.cat(parts or [torch.zeros(0, len(self.network.objectives))]))
+        for inputs in self._inputs(rows, shared, drift or self.drift):
+            yield self._forward(*inputs)
+
+    def joined_scores(self, block_logits: Iterable[Tensor]) -> Scores:
+        return self._scores(self._joined(block_logits))
 
     def vectors(self, field: str, values: Iterable[Any]) -> np.ndarray:
         """[values, dim]: the embedding of each value of a field, at the feature's own `dim`.
@@ -106,7 +121,7 @@ class Predictor:
         return rows[:, : (found.target or found).feature.dim or self.network.dim]
 
     def encode(self, rows: Rows) -> pa.Table:
-        return pa.concat_tables(self._encoded(rows, self.drift, {}))
+        return pa.concat_tables(self._encoded(rows, self.drift))
 
     def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
         """Encodes parsed rows, and counts their missing and unseen values in `drift`."""
@@ -120,18 +135,50 @@ class Predictor:
         """[rows]: those of the first task."""
         return self.task_logits(encoded)[:, 0]
 
-    @torch.no_grad()
     def task_logits(self, encoded: pa.Table) -> Tensor:
         """[rows, tasks]"""
-        blocks = [self._logits(block) for block in encoded.to_batches(BLOCK_ROWS) if len(block)]
-        return torch.cat(blocks or [torch.zeros(0, len(self.network.objectives))])
+        return self._joined(self._forward(*inputs) for inputs in self._table_inputs(encoded))
 
     def table_rows(self, table: str, ids: np.ndarray) -> np.ndarray:
         """[ids] → [ids, width]"""
         return table_rows(self.shards[table], torch.tensor(ids)).numpy()
 
-    def _encoded(self, rows: Rows, drift: Drift, shared: Mapping[str, Any]) -> Iterator[pa.Table]:
-        for chunk in chunks_with(shared, rows, self.job.data, self.encoder.columns):
+    def _inputs(
+        self, rows: Rows, shared: Mapping[str, Any], drift: Drift
+    ) -> Iterator[NetworkInputs]:
+        if isinstance(rows, dict | list):
+            with contextlib.suppress(Unusual):
+                return self._requests.read(rows, shared, drift)
+        if shared:
+            parts = map(self._blocks.inputs, self._encoded_with(shared, rows, drift))
+        else:
+            parts = map(self._table_inputs, self._encoded(rows, drift))
+        return itertools.chain.from_iterable(parts)
+
+    def _table_inputs(self, encoded: pa.Table) -> Iterator[NetworkInputs]:
+        for batch in encoded.to_batches():
+            columns = dict(zip(batch.column_names, batch, strict=True))
+            yield from self._blocks.inputs(EncodedRows(len(batch), columns))
+
+    def _encoded_with(
+        self, shared: Mapping[str, Any], rows: Rows, drift: Drift
+    ) -> Iterator[EncodedRows]:
+        if paths_in(rows):
+            raise JobError("`shared` goes with rows in memory, not with files")
+        columns = self.encoder.columns
+        shared = cells_of(shared, columns, optional=set(columns), place="`shared`")
+        in_rows = set(map(fold, column_names(rows)))
+        if twice := [name for name in shared if fold(name) in in_rows]:
+            raise JobError(f"the column {twice[0]!r} is both in `shared` and in the rows")
+        served = [field for field in self.encoder.fields if not field.feature.train_only]
+        encoder = SplitEncoder(self.encoder, served, shared)
+        if not encoder.row_columns:
+            raise JobError("`shared` has every column that the model reads; leave one to the rows")
+        chunks = chunks_to_score(rows, self.job.data, encoder.row_columns, self._optional)
+        return encoder.encode(chunks, drift)
+
+    def _encoded(self, rows: Rows, drift: Drift) -> Iterator[pa.Table]:
+        for chunk in chunks_to_score(rows, self.job.data, self.encoder.columns, self._optional):
             raw = parse(chunk, self.encoder.columns, self.job.data.label)
             values = self.encoder.read(raw)
             raw.refuse_bad_rows()
@@ -141,15 +188,10 @@ class Predictor:
         scores = np.ascontiguousarray(self.network.scores(logits).numpy().T)
         return dict(zip(self.job.tasks, scores, strict=True)) if self.job.tasks else scores[0]
 
-    def _logits(self, block: pa.RecordBatch) -> Tensor:
-        layout, columns = self.encoder.layout, dict(zip(block.column_names, block, strict=True))
-        lookups = {
-            i: lookup_ids(columns[f"id{i}"], columns.get(f"value{i}"), lookup.is_bag)
-            for i, lookup in layout.served.items()
-        }
-        dense = torch.from_numpy(dense_features(columns, layout, len(block)))
-        return self._forward(dense, *self._pooling(self.shards, lookups))
+    def _joined(self, blocks: Iterable[Tensor]) -> Tensor:
+        return torch.cat(list(blocks) or [torch.zeros(0, len(self.network.objectives))])
 
+    @torch.inference_mode()
     def _forward(self, dense: Tensor, *looked_up: Any) -> Tensor:
         with _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext():
             return self.network(dense, *looked_up)

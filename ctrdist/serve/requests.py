@@ -1,26 +1,24 @@
 """The fast path for a small request: from dicts or lists to the network's inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
 from ctrdist.bundle.read import Bundle
 from ctrdist.features import kernels
 from ctrdist.features.layout import TRAIN_ONLY
-from ctrdist.features.stacked import Records, StackedEncoder, Unusual
+from ctrdist.features.stacked import Encoded, Records, StackedEncoder, Unusual
 from ctrdist.formats.dialect import fold
-from ctrdist.formats.frames import IN_MEMORY, chunks_in, chunks_with
-from ctrdist.formats.parse import parse
-from ctrdist.model.pooling import LookupIds, StoredTable, pooled, positions_of, table_rows
-from ctrdist.model.positions import Positions
+from ctrdist.formats.frames import IN_MEMORY, chunks_to_score
+from ctrdist.model.pooling import StoredTable
+from ctrdist.serve.blocks import Block, BlockReader, NetworkInputs
 from ctrdist.serve.drift import Drift
+from ctrdist.serve.encoding import EncodedRows, SplitEncoder, optional_columns
 
 MAX_ROWS = 2048
-NetworkInputs = tuple[Tensor, dict[str, Tensor], list[Positions]]
 
 
 class _Gather:
@@ -49,16 +47,15 @@ class _Gather:
 
 
 class RequestReader:
-    """Bags, sequences and vectors go through the usual encoder, once if they are all shared."""
+    """Bags, sequences and vectors go through the usual encoder."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._layout, self._tables = bundle.encoder.layout, bundle.tables
-        self._stacked, self._data = StackedEncoder(bundle.encoder), bundle.manifest.job.data
-        self._lists = bundle.encoder.only(self._stacked.others)
+        self._encoder, self._layout = bundle.encoder, bundle.encoder.layout
+        self._stacked, self._blocks = StackedEncoder(bundle.encoder), BlockReader(bundle)
         self._columns = set(bundle.encoder.columns)
+        self._optional = optional_columns(bundle.encoder)
         self._folded = set(map(fold, self._columns))
-        names = {field.name for field in self._stacked.others}
-        self._listed = [i for i, lookup in self._layout.served.items() if lookup.field in names]
+        self._unshared_lists = SplitEncoder(bundle.encoder, self._stacked.others, {})
         self._gathers = {
             group: (
                 np.array(own),
@@ -68,15 +65,13 @@ class RequestReader:
             if group != TRAIN_ONLY
         }
 
-    def read(self, given: Any, shared: Mapping[str, Any], drift: Drift) -> NetworkInputs:
+    def read(self, given: Any, shared: Mapping[str, Any], drift: Drift) -> Iterator[NetworkInputs]:
         """Raises `Unusual`, before anything is counted in `drift`, for any other kind of input."""
-        rows, count = self._records(given, shared)
+        rows, count, absent = self._records(given, shared)
+        if absent:
+            shared = {**shared, **dict.fromkeys(absent)}
         encoded = self._stacked.encode(rows, shared, count)
-        groups = {group: gather(encoded.ids[own]) for group, (own, gather) in self._gathers.items()}
-        dense, positions = torch.from_numpy(encoded.numbers), list[Positions]()
-        if self._lists.fields:
-            table = self._encoded_lists(rows, shared, count, drift)
-            dense, positions = self._add_lists(table, dense, groups)
+        lists = self._encoded_lists(rows, shared, count, drift) if self._stacked.others else None
 
         def example(column: str, row: int) -> str:
             if column in shared:
@@ -85,9 +80,12 @@ class RequestReader:
             return f"{('' if value is None else str(value))[:60]!r} in {IN_MEMORY}, row {row + 1}"
 
         drift.count_stacked(self._stacked.fields, encoded.missing, encoded.unseen, example)
-        return dense, groups, positions
+        if lists is None:
+            return iter([(torch.from_numpy(encoded.numbers), self._gathered(encoded.ids), [])])
+        return (self._with_lists(encoded, block) for block in self._blocks.blocks(lists))
 
-    def _records(self, rows: Any, shared: Mapping[str, Any]) -> tuple[Records, int]:
+    def _records(self, rows: Any, shared: Mapping[str, Any]) -> tuple[Records, int, frozenset[str]]:
+        """The rows, their number, and the optional columns that none of them has."""
         if type(rows) is dict and not (rows and all(type(x) is list for x in rows.values())):
             if not any(x is None or type(x) in (str, int, float) for x in rows.values()):
                 raise Unusual  # such as columns of arrays
@@ -96,57 +94,46 @@ class RequestReader:
             counts, names = set(map(len, rows.values())), set(rows)
         elif type(rows) is list and set(map(type, rows)) == {dict}:
             counts, names = {len(rows)}, set()
-            if shared:  # a row with only the columns that it needs can't repeat a shared one
-                needed = len(self._columns - shared.keys())
+            if shared or self._optional:
+                # A row with only the columns that it needs can't repeat a shared one.
+                needed = len(self._columns - self._optional - shared.keys())
                 names = names.union(*rows) if max(map(len, rows)) > needed else set(rows[0])
         else:
             raise Unusual
-        if shared:
+        if shared or self._optional:
             stray = (names | shared.keys()) - self._columns
             respelled = not self._folded.isdisjoint(fold(str(name)) for name in stray)
             if respelled or names & shared.keys() or self._columns <= shared.keys():
                 raise Unusual
         if len(counts) > 1 or not 0 < max(counts) <= MAX_ROWS:
             raise Unusual
-        return rows, max(counts)
+        return rows, max(counts), self._optional.difference(names, shared)
 
     def _encoded_lists(
         self, rows: Records, shared: Mapping[str, Any], count: int, drift: Drift
-    ) -> pa.Table:
-        encoder, columns = self._lists, self._lists.columns
-        if shared.keys() >= set(columns):
-            (chunk,) = chunks_in([shared], self._data, columns)
-        else:
-            (chunk,) = chunks_with(shared, rows, self._data, columns)
-        values = encoder.read(raw := parse(chunk, columns, self._data.label))
-        raw.refuse_bad_rows()
-        drift.count(encoder, raw, values, ids := encoder.ids(values))
-        table = encoder.table(values, ids, len(raw.lines))
-        return table if len(table) == count else table.take(np.zeros(count, np.int32))
+    ) -> EncodedRows:
+        encoder = self._unshared_lists
+        if not shared.keys().isdisjoint(encoder.row_columns):
+            encoder = SplitEncoder(self._encoder, self._stacked.others, shared)
+        if not encoder.row_columns:
+            return encoder.encode_shared(count, drift)
+        chunks = chunks_to_score(rows, self._encoder.job.data, encoder.row_columns, self._optional)
+        (encoded,) = encoder.encode(chunks, drift)
+        return encoded
 
-    def _add_lists(
-        self, table: pa.Table, numbers: Tensor, groups: dict[str, Tensor]
-    ) -> tuple[Tensor, list[Positions]]:
-        """Puts the embeddings in `groups`. Returns the dense features, and the positions."""
-        layout, ids = self._layout, {}
-        columns = {name: table[name].combine_chunks() for name in table.column_names}
-        for k, i in enumerate(self._listed):
-            lookup = layout.lookups[i]
-            ids[i] = lookup_ids(columns[f"id{k}"], columns.get(f"value{k}"), lookup.is_bag)
-            if lookup.is_sequence:
-                groups[lookup.group] = table_rows(self._tables[lookup.table], ids[i].ids)
-            else:
-                place = layout.groups[lookup.group].index(i)
-                groups[lookup.group][:, place] = pooled(self._tables[lookup.table], *ids[i])[:, 0]
-        vectors = (columns[f"vector{k}"].flatten().to_numpy() for k in range(len(layout.vectors)))
-        dense = torch.cat([numbers, *(torch.tensor(x).view(len(table), -1) for x in vectors)], 1)
-        return dense, [positions_of(ids[history.lookups[0]]) for history in layout.histories]
+    def _gathered(self, ids: np.ndarray) -> dict[str, Tensor]:
+        return {group: gather(ids[lookups]) for group, (lookups, gather) in self._gathers.items()}
 
-
-def lookup_ids(ids: pa.Array, values: pa.Array | None, is_bag: bool) -> LookupIds:
-    def tensor(column: pa.Array) -> Tensor:
-        array = column.flatten().to_numpy() if is_bag else column.to_numpy()[:, None]
-        return torch.from_numpy(array.copy())  # Arrow's memory is read-only
-
-    lengths = torch.from_numpy(np.diff(ids.offsets)) if is_bag else None
-    return LookupIds(tensor(ids), None if values is None else tensor(values), lengths)
+    def _with_lists(self, encoded: Encoded, block: Block) -> NetworkInputs:
+        layout = self._layout
+        groups = self._gathered(encoded.ids[:, block.rows])
+        for i, embedded in block.embedded.items():
+            if not layout.lookups[i].is_sequence:
+                group = layout.lookups[i].group
+                groups[group][:, layout.groups[group].index(i)] = embedded.vectors[:, 0]
+        dense = [torch.from_numpy(encoded.numbers[block.rows])]
+        for k, length in enumerate(layout.vectors.values()):
+            floats = block.dense_columns[f"vector{k}"].flatten().to_numpy()
+            dense.append(torch.tensor(floats).view(-1, length))
+        sequences, positions = self._blocks.histories(block.embedded)
+        return torch.cat(dense, 1), groups | sequences, positions

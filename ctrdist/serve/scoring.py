@@ -33,6 +33,7 @@ from ctrdist.formats.files import (
 )
 from ctrdist.formats.parse import parse
 from ctrdist.serve.drift import Drift
+from ctrdist.serve.encoding import optional_columns
 from ctrdist.serve.predictor import Predictor
 from ctrdist.threads import ahead
 
@@ -47,8 +48,10 @@ class Scoring:
         self.files, self.out, self.keep = find_files(patterns), out, list(dict.fromkeys(keep))
         outputs.check_file(out, self.files, "a file of scores", _holds_scores)
         self.data = self.manifest.job.data.for_scoring()
-        self.wanted = list(dict.fromkeys([*Encoder(self.manifest.job, {}).columns, *keep]))
-        check_columns(self.files, self.data, self.wanted)
+        encoder = Encoder(self.manifest.job, {})
+        self.wanted = list(dict.fromkeys([*encoder.columns, *keep]))
+        optional = optional_columns(encoder).difference(keep)
+        check_columns(self.files, self.data, [name for name in self.wanted if name not in optional])
         self.drift = Drift(self.manifest.shares)
 
     def run(self, engine: Engine | None = None) -> int:

@@ -13,7 +13,7 @@ from ctrdist.export import Predictor
 from ctrdist.features.stacked import Unusual
 from ctrdist.serve.drift import Drift
 from tests.jobs import FEATURES, make_job, make_rows
-from tests.rankers import ranker_job, ranker_rows
+from tests.rankers import ranker_rows
 from tests.run.test_update import day
 
 MORE = {
@@ -112,10 +112,8 @@ def test_a_wrong_request_names_its_cause(trained, rows, shared, message):
     "names",
     [("history", "history_categories"), ("history", "history_categories", "searches", "image")],
 )
-def test_a_shared_history_scores_as_a_repeated_one(tmp_path, names):
-    api.train(job := ranker_job(tmp_path, {}))
-    api.export(job.run_dir, tmp_path / "bundle")
-    predictor, rows = Predictor(tmp_path / "bundle"), ranker_rows(20, seed=1)
+def test_a_shared_history_scores_as_a_repeated_one(ranker_bundle, names):
+    predictor, rows = Predictor(ranker_bundle), ranker_rows(20, seed=1)
     longest = max(rows, key=lambda row: len(row["history"]))
     shared = {name: longest[name] for name in names}
     expected = general(predictor, [row | shared for row in rows])
