@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -19,11 +19,17 @@ class ServerMetrics(Collector):
         self.seconds = Histogram(
             "ctrdist_request_seconds", "Time to answer", buckets=_SECONDS, registry=own
         )
+        self.uploads = Gauge("ctrdist_uploads", "Bodies that are being read", registry=own)
+        self.queued = Gauge("ctrdist_queued", "Requests that wait for a thread", registry=own)
         ProcessCollector(registry=own)
         own.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        shares = self._live.predictor.drift.shares()
+        model = self._live.model
+        bundle = GaugeMetricFamily("ctrdist_bundle_info", "The served bundle", labels=["id"])
+        bundle.add_metric([model.bundle_id], 1)
+        yield bundle
+        shares = model.predictor.drift.shares()
         for kind in ("unseen", "missing"):
             text = f"The share of {kind} values since the model was loaded"
             gauge = GaugeMetricFamily(f"ctrdist_{kind}_share", text, labels=["field"])

@@ -1,26 +1,31 @@
 """The bodies of requests and responses: `/score`, and the Open Inference Protocol over HTTP."""
 
-import math
-import struct
+import threading
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
 
 from ctrdist.errors import JobError, suggestion
+from ctrdist.formats.dialect import fold
+from ctrdist.serve.limits import MAX_BRACKETS, MAX_ROWS, TooLarge
+from ctrdist.serve.live import Model
 from ctrdist.serve.predictor import Predictor
+from ctrdist.serve.tensors import Input, Parameterized
 
-MODEL_NAME = "ctrdist"
-MAX_ROWS = 10_000
-_DTYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
-_DTYPES |= {
-    f"{kind}{8 * n}": f"<{kind[0].lower()}{n}" for kind in ("INT", "UINT") for n in (1, 2, 4, 8)
-}
+JSON_LENGTH = "Inference-Header-Content-Length"
+_MAX_TENSORS = 10_000
 Body = TypeVar("Body", bound=BaseModel)
 
 
-class TooLarge(JobError):
-    """A request is past a stated limit."""
+class Call(NamedTuple):
+    model: Model
+    body: bytes
+    abandoned: threading.Event
+    """Set once nobody waits for the answer."""
 
 
 class Answer(NamedTuple):
@@ -30,99 +35,87 @@ class Answer(NamedTuple):
     """Any tensors that follow the JSON."""
 
 
+# Without `fail_fast`, pydantic builds an error for each wrong item, and holds the GIL meanwhile.
 class _ScoreRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    rows: list[dict[str, Any]]
-    shared: dict[str, Any] | None = None
+    rows: Annotated[list[dict[Any, Any]], Field(fail_fast=True)]
+    shared: dict[Any, Any] | None = None
 
 
-class _Parameters(BaseModel):
-    binary_data: bool | None = None
-    binary_data_output: bool = False
-    binary_data_size: NonNegativeInt | None = None
-
-
-class _Output(BaseModel):
+class _Output(Parameterized):
     name: str
-    parameters: _Parameters = _Parameters()
 
 
-class _Input(_Output):
-    shape: Annotated[list[NonNegativeInt], Field(min_length=1, max_length=2)]
-    datatype: str
-    data: list[Any] = []
-
-
-class _InferRequest(BaseModel):
+class _InferRequest(Parameterized):
     id: str | None = None
-    inputs: Annotated[list[_Input], Field(min_length=1)]
-    outputs: list[_Output] | None = None
-    parameters: _Parameters = _Parameters()
+    inputs: Annotated[list[Input], Field(min_length=1, max_length=_MAX_TENSORS, fail_fast=True)]
+    outputs: Annotated[list[_Output], Field(max_length=_MAX_TENSORS, fail_fast=True)] | None = None
 
 
-def score(predictor: Predictor, body: bytes) -> Answer:
-    request = _parsed(_ScoreRequest, body)
-    _check_rows(len(request.rows))
-    scores = [own.tolist() for own in _scores(predictor, request.rows, request.shared).values()]
-    tasks = predictor.job.tasks
-    found = dict(zip(tasks, scores, strict=True)) if tasks else scores[0]
-    return Answer(len(request.rows), {"scores": found})
+def score(call: Call) -> Answer:
+    content = _json_object(call.body)
+    stray = next((key for key in content if key not in _ScoreRequest.model_fields), None)
+    if stray is not None:
+        raise JobError(f"the body may have `rows` and `shared`, but has the key {stray!r}")
+    if isinstance(content.get("rows"), list):
+        _check_rows(len(content["rows"]))
+    request = _validated(_ScoreRequest, content)
+    lists = [scores.tolist() for scores in _scores(call, request.rows, request.shared).values()]
+    tasks = call.model.predictor.job.tasks
+    scores = dict(zip(tasks, lists, strict=True)) if tasks else lists[0]
+    return Answer(len(request.rows), {"scores": scores, "bundle": call.model.bundle_id})
 
 
-def infer(predictor: Predictor, body: bytes, json_bytes: int) -> Answer:
-    """Any binary tensors follow the first `json_bytes`. An input of one row is shared by all."""
-    request, offset = _parsed(_InferRequest, body[:json_bytes]), json_bytes
-    _check_rows(count := max(tensor.shape[0] for tensor in request.inputs))
-    rows, shared = dict[str, list[Any]](), dict[str, Any]()
-    for tensor in request.inputs:
-        size = tensor.parameters.binary_data_size
-        column = _column(tensor, None if size is None else body[offset : offset + size])
-        offset += size or 0
-        if tensor.name in rows or tensor.name in shared:
-            raise JobError(f"the input {tensor.name!r} is given twice")
-        if len(column) == count:
-            rows[tensor.name] = column
-        elif len(column) == 1:
-            shared[tensor.name] = column[0]
-        else:
-            raise JobError(f"the input {tensor.name!r} has {len(column)} rows, and another {count}")
-    scores, outputs, binary = _scores(predictor, rows, shared), [], b""
-    for output in request.outputs or [_Output(name=name) for name in scores]:
-        if (own := scores.pop(output.name, None)) is None:
-            raise JobError(f"no output {output.name!r}; {suggestion(output.name, scores)}")
-        entry: dict[str, Any] = {"name": output.name, "datatype": "FP32", "shape": [count]}
-        outputs.append(entry)
-        asked = output.parameters.binary_data
-        if request.parameters.binary_data_output if asked is None else asked:
-            entry["parameters"] = {"binary_data_size": own.nbytes}
-            binary += own.astype("<f4").tobytes()
-        else:
-            entry["data"] = own.tolist()
-    named = {"model_name": MODEL_NAME, "model_version": "1"} | (
-        {"id": request.id} if request.id else {}
-    )
-    return Answer(count, named | {"outputs": outputs}, binary)
+def infer(call: Call, name: str, json_length: str | None) -> Answer:
+    """Any binary tensors follow the first `json_length` bytes. An input of one row is shared."""
+    json_bytes = _json_bytes(json_length, len(call.body))
+    request = _validated(_InferRequest, _json_object(call.body[:json_bytes]))
+    count = max(tensor.shape[0] for tensor in request.inputs)
+    _check_rows(count)
+    binary = memoryview(call.body)[json_bytes:]
+    rows, shared = _columns(request.inputs, binary, count, call.model.predictor.encoder.columns)
+    outputs, binary_outputs = _outputs(request, _scores(call, rows, shared))
+    content = {"model_name": name, "model_version": "1", "outputs": outputs}
+    content |= {"id": request.id} if request.id else {}
+    return Answer(count, content | {"parameters": {"bundle": call.model.bundle_id}}, binary_outputs)
 
 
-def metadata(predictor: Predictor) -> dict[str, Any]:
+def metadata(predictor: Predictor, name: str) -> dict[str, Any]:
     """The types are suggestions: any input may come in any type that its feature can read."""
     numeric = {f.column for f in predictor.encoder.fields if f.feature.kind == "numeric"}
     inputs = {c: "FP64" if c in numeric else "BYTES" for c in predictor.encoder.columns}
     tensors = {"inputs": inputs, "outputs": dict.fromkeys(predictor.job.score_names, "FP32")}
-    return {"name": MODEL_NAME, "versions": ["1"], "platform": "ctrdist"} | {
-        key: [{"name": name, "datatype": kind, "shape": [-1]} for name, kind in own.items()]
-        for key, own in tensors.items()
+    return {"name": name, "versions": ["1"], "platform": "ctrdist"} | {
+        key: [{"name": tensor, "datatype": kind, "shape": [-1]} for tensor, kind in kinds.items()]
+        for key, kinds in tensors.items()
     }
 
 
-def _parsed(kind: type[Body], body: bytes) -> Body:
+def _json_bytes(header: str | None, body_bytes: int) -> int:
+    if header is None:
+        return body_bytes
+    if not (header.isdecimal() and len(header) < 20 and int(header) <= body_bytes):
+        raise JobError(f"{JSON_LENGTH} must be a number of bytes, up to the body's {body_bytes:,}")
+    return int(header)
+
+
+def _json_object(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_BRACKETS and text.count(b"[") + text.count(b"{") > MAX_BRACKETS:
+        raise TooLarge(f"the body has more than the limit of {MAX_BRACKETS:,} opening brackets")
     try:
-        return kind.model_validate_json(body)
+        content = from_json(text)
+    except ValueError as error:
+        raise JobError(f"the body: Invalid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise JobError("the body must be a JSON object")
+    return content
+
+
+def _validated(kind: type[Body], content: dict[str, Any]) -> Body:
+    try:
+        return kind.model_validate(content)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise JobError(
-            f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
-        ) from None
+        first = error.errors(include_input=False)[0]
+        raise JobError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
 def _check_rows(count: int) -> None:
@@ -130,49 +123,71 @@ def _check_rows(count: int) -> None:
         raise TooLarge(f"the request has {count:,} rows; the limit is {MAX_ROWS:,}")
 
 
-def _scores(
-    predictor: Predictor, rows: Any, shared: dict[str, Any] | None
-) -> dict[str, np.ndarray]:
-    found = predictor.predict(rows, shared)
-    each = list(found.values()) if predictor.job.tasks else [found]
-    if not (finite := np.isfinite(each).all(0)).all():
+def _columns(
+    inputs: Sequence[Input], binary: memoryview, count: int, wanted: Collection[str]
+) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+    """The columns of `count` rows, and the shared values."""
+    rows, shared, seen = dict[str, list[Any]](), dict[str, Any](), set[str]()
+    exact = set(wanted)
+    folded, unread = set(map(fold, exact)), [None] * count
+    for tensor in inputs:
+        values = tensor.values(binary)
+        binary = binary[tensor.parameters.binary_data_size or 0 :]
+        is_read = fold(tensor.name) in folded
+        key = fold(tensor.name) if is_read and tensor.name not in exact else tensor.name
+        if key in seen:
+            raise JobError(f"the input {tensor.name!r} is given twice")
+        seen.add(key)
+        if tensor.shape[0] not in (1, count):
+            raise JobError(
+                f"the input {tensor.name!r} has {tensor.shape[0]} rows, and another {count}"
+            )
+        # The shape [rows, 0] takes no bytes, so only the model's own inputs are cut into rows.
+        column = tensor.column(values) if is_read else unread
+        if tensor.shape[0] == count:
+            rows[tensor.name] = column
+        else:
+            shared[tensor.name] = column[0]
+    if binary:
+        raise JobError(f"the body has {len(binary):,} bytes more than the inputs' sizes add up to")
+    return rows, shared
+
+
+def _outputs(
+    request: _InferRequest, scores: dict[str, np.ndarray]
+) -> tuple[list[dict[str, Any]], bytes]:
+    """The description of each output, and the bytes of the binary ones."""
+    outputs, binary = [], b""
+    for output in request.outputs or [_Output(name=name) for name in scores]:
+        values = scores.pop(output.name, None)
+        if values is None:
+            raise JobError(f"no output {output.name!r}; {suggestion(output.name, scores)}")
+        entry: dict[str, Any] = {"name": output.name, "datatype": "FP32", "shape": [len(values)]}
+        outputs.append(entry)
+        asked = output.parameters.binary_data
+        if request.parameters.binary_data_output if asked is None else asked:
+            entry["parameters"] = {"binary_data_size": values.nbytes}
+            binary += values.astype("<f4").tobytes()
+        else:
+            entry["data"] = values.tolist()
+    return outputs, binary
+
+
+def _scores(call: Call, rows: Any, shared: dict[str, Any] | None) -> dict[str, np.ndarray]:
+    predictor, blocks = call.model.predictor, []
+    _check_wanted(call)
+    for logits in predictor.block_logits(rows, shared):
+        _check_wanted(call)
+        blocks.append(logits)
+    scores = predictor.joined_scores(blocks)
+    by_task = list(scores.values()) if predictor.job.tasks else [scores]
+    if not (finite := np.isfinite(by_task).all(0)).all():
         raise JobError(
             f"row {finite.argmin() + 1} has numbers so large that its score is not finite"
         )
-    return dict(zip(predictor.job.score_names, each, strict=True))
+    return dict(zip(predictor.job.score_names, by_task, strict=True))
 
 
-def _column(tensor: _Input, binary: bytes | None) -> list[Any]:
-    """One value for each row, or for the shape [rows, n] with n > 1, a list."""
-    if tensor.datatype not in (kinds := ["BYTES", *_DTYPES]):
-        raise JobError(
-            f"the input {tensor.name!r} has no known datatype; {suggestion(tensor.datatype, kinds)}"
-        )
-    try:
-        if binary is None:
-            values = [
-                x for item in tensor.data for x in (item if isinstance(item, list) else [item])
-            ]
-        elif tensor.datatype == "BYTES":
-            values = _strings(binary)
-        else:
-            values = np.frombuffer(binary, _DTYPES[tensor.datatype]).tolist()
-    except (ValueError, struct.error) as error:
-        raise JobError(f"the input {tensor.name!r} can't be read: {error}") from None
-    if len(values) != math.prod(tensor.shape):
-        raise JobError(
-            f"the input {tensor.name!r} has {len(values)} values for the shape {tensor.shape}"
-        )
-    if (width := math.prod(tensor.shape[1:])) == 1:
-        return values
-    return [values[row * width : (row + 1) * width] for row in range(tensor.shape[0])]
-
-
-def _strings(binary: bytes) -> list[str]:
-    """Each is its length in four bytes, and then its UTF-8."""
-    found, offset = [], 0
-    while offset < len(binary):
-        (size,) = struct.unpack_from("<I", binary, offset)
-        found.append(struct.unpack_from(f"{size}s", binary, offset + 4)[0].decode())
-        offset += 4 + size
-    return found
+def _check_wanted(call: Call) -> None:
+    if call.abandoned.is_set():
+        raise ClientDisconnect

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,8 +22,7 @@ class Served:
     session: requests.Session
 
     def metrics(self):
-        lines = self.session.get(f"{self.url}/metrics").text.splitlines()
-        return {k: float(v) for k, _, v in (x.rpartition(" ") for x in lines if x[0] != "#")}
+        return samples(self.session.get(f"{self.url}/metrics").text)
 
     def wait_for(self, outcome, count):
         while self.metrics()[f'ctrdist_bundle_changes_total{{outcome="{outcome}"}}'] < count:
@@ -46,7 +46,12 @@ def served(bundle, token=None):
                 time.sleep(0.1)
             yield Served(found[1], process, log, session)
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # after SIGTERM it would serve on for a while
+
+
+def samples(metrics):
+    lines = (line.rpartition(" ") for line in metrics.splitlines() if not line.startswith("#"))
+    return {name: float(value) for name, _, value in lines}
 
 
 def switch(link, target):

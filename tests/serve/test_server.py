@@ -12,9 +12,10 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from ctrdist import api
 from ctrdist.export import Predictor
 from ctrdist.serve import protocols
-from ctrdist.serve.server import MAX_BYTES
+from ctrdist.serve.limits import MAX_BRACKETS, MAX_BYTES
+from ctrdist.serve.live import Model
 from tests.jobs import make_job, make_rows
-from tests.rankers import ranker_job, ranker_rows
+from tests.rankers import ranker_rows
 from tests.serve.served import served, switch
 
 TOKEN = "a-test-token"
@@ -35,9 +36,11 @@ def test_score_gives_the_predictor_s_scores_and_counts_unseen_values(server, tra
         f"{server.url}/score", json={"rows": rows, "shared": {"user": "new"}}
     )
     expected = Predictor(trained / "bundle").predict([row | {"user": "new"} for row in ROWS])
-    assert answer.json() == {"scores": pytest.approx(expected, abs=1e-6)}
+    bundle = answer.headers["Ctrdist-Bundle"]
+    assert answer.json() == {"scores": pytest.approx(expected, abs=1e-6), "bundle": bundle}
+    assert server.metrics()[f'ctrdist_bundle_info{{id="{bundle}"}}'] == 1
     assert server.metrics()['ctrdist_unseen_share{field="user"}'] > 0
-    assert server.session.post(f"{server.url}/score", json={"rows": []}).json() == {"scores": []}
+    assert server.session.post(f"{server.url}/score", json={"rows": []}).json()["scores"] == []
 
 
 @pytest.mark.parametrize("binary", [True, False])
@@ -89,10 +92,18 @@ def tensor(**changes):
         ("/score", {"rows": ROWS, "shared": {"age": 1}}, 400, "'age' is both"),
         ("/score", {"rows": [{}] * 10_001}, 413, "10,000"),
         ("/score", b" " * (MAX_BYTES + 1), 413, "bytes"),
+        ("/score", b'{"rows": [' + b"1," * 5_000_000 + b"1]}", 413, "10,000"),
+        ("/score", b"[" + b"[]," * MAX_BRACKETS + b"1]", 413, "brackets"),
+        ("/score", [], 400, "must be a JSON object"),
+        ("/score", {"rows": [ROWS[0] | {"price": "1" * 500_000 + "x"}]}, 400, "'price'"),
+        (INFER, tensor(shape=[2, 2], data=[[1], [2, 3, 4]]), 400, "don't fit the shape"),
+        (INFER, tensor(shape=[2, 2], data=[[1, 2], 3, 4]), 400, "nested in another way"),
+        (INFER, tensor(shape=[2, 1], data=[[[1]], [[2]]]), 400, "nested in another way"),
+        (INFER, tensor(data=[[1, 2]]), 400, "nested in another way"),
         (INFER, tensor(shape=[3]), 400, "'age' has 2 values"),
         (INFER, tensor(shape=[10**12, 0], data=[]), 413, "10,000"),
         (INFER, tensor(datatype="FP31"), 400, "'age' has no known datatype"),
-        (INFER, tensor(datatype="BYTES", parameters={"binary_data_size": 9}), 400, "'age'"),
+        (INFER, tensor(parameters={"binary_data_size": 0}), 400, "'age' has both"),
         ("/v2/models/other/infer", tensor(), 404, "Not Found"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -104,6 +115,28 @@ def test_a_bad_request_is_refused_with_its_cause(server, path, body, status, mes
     assert answer.status_code == status and message in answer.json()["error"]
 
 
+@pytest.mark.parametrize(
+    ("size", "sent", "message"), [(12, 8, "only 8 are left"), (8, 12, "4 bytes more")]
+)
+def test_a_binary_tensor_of_another_size_than_it_says_is_refused(server, size, sent, message):
+    head = json.dumps(tensor(data=None, parameters={"binary_data_size": size})).encode()
+    headers = {protocols.JSON_LENGTH: str(len(head))}
+    answer = server.session.post(server.url + INFER, head + bytes(sent), headers=headers)
+    assert answer.status_code == 400 and message in answer.json()["error"]
+
+
+def test_null_stands_for_no_parameters(server):
+    inputs = [
+        {"name": name, "shape": [1, 1], "datatype": "BYTES", "data": [[value]], "parameters": None}
+        for name, value in ROWS[0].items()
+    ]
+    body = {"inputs": inputs, "outputs": [{"name": "score", "parameters": None}]}
+    answer = server.session.post(server.url + INFER, json=body | {"parameters": None})
+    scored = server.session.post(f"{server.url}/score", json={"rows": ROWS[:1]}).json()
+    assert answer.json()["outputs"][0]["data"] == scored["scores"]
+    assert answer.json()["parameters"] == {"bundle": scored["bundle"]}
+
+
 @pytest.mark.parametrize("given", [None, "Bearer wrong", f"Basic {TOKEN}", "Bearer é"])
 def test_only_health_needs_no_token(server, given):
     def status(method, path):
@@ -111,27 +144,31 @@ def test_only_health_needs_no_token(server, given):
             method, server.url + path, headers={"Authorization": given}
         ).status_code
 
+    counter = 'ctrdist_requests_total{status="401"}'
+    before = server.metrics().get(counter, 0)
     assert [status("POST", "/score"), status("POST", INFER), status("GET", "/metrics")] == [401] * 3
     assert status("GET", "/v2/health/ready") == 200
+    assert server.metrics()[counter] == before + 2
 
 
-def test_each_task_has_its_scores_in_both_protocols(tmp_path):
-    api.train(job := ranker_job(tmp_path, {}))
-    api.export(job.run_dir, tmp_path / "bundle")
-    predictor, rows = Predictor(tmp_path / "bundle"), ranker_rows(3, seed=1)
+def test_each_task_has_its_scores_in_both_protocols(ranker_bundle):
+    def call(content):
+        return protocols.Call(Model(predictor, ""), json.dumps(content).encode(), threading.Event())
+
+    predictor, rows = Predictor(ranker_bundle), ranker_rows(3, seed=1)
     expected = {task: own.tolist() for task, own in predictor.predict(rows).items()}
-    assert protocols.score(predictor, json.dumps({"rows": rows})).content == {"scores": expected}
+    assert protocols.score(call({"rows": rows})).content["scores"] == expected
     inputs = [
         {"name": c, "shape": [3], "datatype": "BYTES", "data": [r[c] for r in rows]}
         for c in predictor.encoder.columns
     ]
-    outputs = protocols.infer(predictor, json.dumps({"inputs": inputs}), MAX_BYTES).content[
-        "outputs"
-    ]
+    outputs = protocols.infer(call({"inputs": inputs}), "ctrdist", None).content["outputs"]
     assert {own["name"].removeprefix("score_"): own["data"] for own in outputs} == expected
 
 
-def test_no_request_fails_while_the_bundle_is_replaced_or_damaged(trained, tmp_path):
+def test_no_request_fails_while_the_bundle_is_replaced_or_the_server_is_told_to_stop(
+    trained, tmp_path
+):
     api.train(job := make_job(tmp_path))
     api.export(job.run_dir, second := tmp_path / "second")
     first, damaged = (
@@ -164,8 +201,14 @@ def test_no_request_fails_while_the_bundle_is_replaced_or_damaged(trained, tmp_p
             api.export(trained / "run", damaged, overwrite=True)
             server.wait_for("loaded", 2)
             assert scores() == one
+            server.process.terminate()
+            while (probe := server.session.get(f"{server.url}/v2/health/ready")).ok:
+                pass
+            assert probe.status_code == 503 and scores() == one
+            alive = server.session.get(f"{server.url}/v2/health/live")
+            assert alive.status_code == 200
         finally:
             done.set()
         for finished in clients:
             finished.result()
-    assert server.process.returncode == 0
+        assert server.process.wait() == 0

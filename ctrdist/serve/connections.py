@@ -1,0 +1,120 @@
+"""Bounds on the open connections, and on how long one may keep the server waiting.
+
+Uvicorn has neither: it waits for a request's headers for ever, and `limit_concurrency` closes no
+connection and refuses the probes too.
+"""
+
+import asyncio
+import contextlib
+import resource
+from collections.abc import Iterator
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from ctrdist.serve.limits import RETRY_SECONDS, Limits
+
+STATE_KEY = "connection"
+"""A request's `Connection` is under this key of its ASGI state."""
+_READ_BYTES = 2**16
+"""asyncio would read four times as much from each socket before any request can be refused."""
+_GOODBYE = (
+    "HTTP/1.1 503 Service Unavailable\r\n"
+    f"Retry-After: {RETRY_SECONDS}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+).encode()
+
+
+class Connections:
+    """Past the limit, a new connection takes the place of the one that has been idle longest."""
+
+    def __init__(self, limits: Limits) -> None:
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._most = min(limits.connections, open_files // 2)  # a new bundle needs files too
+        self._idle_seconds = limits.read_seconds
+        self._open = set[Connection]()
+        self._idle = dict[Connection, asyncio.TimerHandle]()
+        """Those that wait for their client to send a request or take an answer, oldest first."""
+        self.buffer = memoryview(bytearray(_READ_BYTES))
+        """All can share it, as the event loop hands on each read before it makes the next."""
+
+    def protocol(self, app_state: dict[str, Any], **arguments: Any) -> "Connection":
+        """For Uvicorn's option `http`."""
+        return Connection(self, app_state, arguments)
+
+    def add(self, connection: "Connection") -> None:
+        self._open.add(connection)
+        self.start_clock(connection)
+        if len(self._open) > self._most:
+            self._dismiss(next(iter(self._idle)))
+
+    def remove(self, connection: "Connection") -> None:
+        self.stop_clock(connection)
+        self._open.discard(connection)
+
+    def start_clock(self, connection: "Connection") -> None:
+        self.stop_clock(connection)
+        if connection in self._open:
+            loop = asyncio.get_running_loop()
+            self._idle[connection] = loop.call_later(self._idle_seconds, self._dismiss, connection)
+
+    def stop_clock(self, connection: "Connection") -> None:
+        if timer := self._idle.pop(connection, None):
+            timer.cancel()
+
+    def _dismiss(self, connection: "Connection") -> None:
+        self.remove(connection)
+        connection.dismiss()
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Passes a socket's events on to Uvicorn's protocol."""
+
+    _transport: asyncio.Transport
+
+    def __init__(
+        self, connections: Connections, app_state: dict[str, Any], arguments: dict[str, Any]
+    ) -> None:
+        self._connections = connections
+        self._http = H11Protocol(app_state=app_state | {STATE_KEY: self}, **arguments)
+
+    def restart_clock(self) -> None:
+        self._connections.start_clock(self)
+
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """For work that has time limits of its own."""
+        self._connections.stop_clock(self)
+        try:
+            yield
+        finally:
+            self._connections.start_clock(self)
+
+    def dismiss(self) -> None:
+        self._transport.write(_GOODBYE)
+        self._transport.abort()  # `close` would wait for a client that reads nothing
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self._transport = transport
+        self._http.connection_made(transport)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.remove(self)
+        self._http.connection_lost(exc)
+        del self._http  # it refers to this, and the cycle would keep its buffers until a collection
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._connections.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._http.data_received(bytes(self._connections.buffer[:nbytes]))
+
+    def eof_received(self) -> None:
+        self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()

@@ -1,0 +1,228 @@
+"""The server's routes, on Starlette, and the way of a scoring request through its limits."""
+
+import asyncio
+import functools
+import secrets
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ctrdist import __version__
+from ctrdist.console import Logger
+from ctrdist.errors import JobError
+from ctrdist.serve import protocols
+from ctrdist.serve.connections import STATE_KEY
+from ctrdist.serve.limits import RETRY_SECONDS, Limits, Overloaded, TooLarge
+from ctrdist.serve.live import LiveBundle
+from ctrdist.serve.monitoring import ServerMetrics
+from ctrdist.serve.protocols import JSON_LENGTH, Answer, Call
+from ctrdist.serve.queue import Queue
+from ctrdist.serve.uploads import Uploads, check_size
+from ctrdist.train.machines import cores
+
+BUNDLE_HEADER = "Ctrdist-Bundle"
+HUNG_UP = 499
+"""nginx's status for a client that left before its answer. Only the metrics show it."""
+_LONGEST_ERROR = 2000
+"""Characters. A message may quote a name from the request, which can be of any length."""
+Protocol = Callable[[Call], Answer]
+
+
+class Routes:
+    def __init__(
+        self,
+        live: LiveBundle,
+        token: str | None,
+        name: str,
+        log: Logger,
+        limits: Limits,
+        is_ready: Callable[[], bool],
+    ) -> None:
+        self._live, self._token, self._name = live, token, name
+        self._log, self._limits, self._is_ready = log, limits, is_ready
+        self._uploads = Uploads(limits)
+        # Large bodies take seconds and much memory, so they get only some of the cores.
+        self._small, self._large = Queue(cores(), limits), Queue(max(cores() // 2, 1), limits)
+        self._metrics = ServerMetrics(live)
+        self._metrics.uploads.set_function(lambda: len(self._uploads))
+        self._metrics.queued.set_function(lambda: len(self._small) + len(self._large))
+
+    def application(self) -> ASGIApp:
+        routes = [
+            Route("/score", self._score, methods=["POST"]),
+            Route("/metrics", self._prometheus),
+            Route("/v2", self._server_metadata),
+            Route("/v2/health/live", self._alive),
+            Route("/v2/health/ready", self._ready),
+        ]
+        for path in ("/v2/models/{name}", "/v2/models/{name}/versions/1"):
+            routes += [
+                Route(path, self._model_metadata),
+                Route(f"{path}/ready", self._model_ready),
+                Route(f"{path}/infer", self._infer, methods=["POST"]),
+            ]
+        starlette = Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+        async def application(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                scope["state"][STATE_KEY].restart_clock()
+            await starlette(scope, receive, send)
+
+        return application
+
+    def close(self) -> None:
+        self._small.close()
+        self._large.close()
+
+    async def _alive(self, request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def _ready(self, request: Request) -> Response:
+        return self._readiness({})
+
+    async def _model_ready(self, request: Request) -> Response:
+        self._check_name(request)
+        return self._readiness({"name": self._name})
+
+    def _readiness(self, content: Mapping[str, str]) -> Response:
+        ready = self._is_ready()
+        return JSONResponse({**content, "ready": ready}, 200 if ready else 503)
+
+    async def _server_metadata(self, request: Request) -> Response:
+        self._check_token(request)
+        extensions = ["binary_tensor_data"]
+        return JSONResponse({"name": "ctrdist", "version": __version__, "extensions": extensions})
+
+    async def _model_metadata(self, request: Request) -> Response:
+        self._check_token(request)
+        self._check_name(request)
+        model = self._live.model
+        metadata = protocols.metadata(model.predictor, self._name)
+        return JSONResponse(metadata, headers={BUNDLE_HEADER: model.bundle_id})
+
+    async def _prometheus(self, request: Request) -> Response:
+        self._check_token(request)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _score(self, request: Request) -> Response:
+        return await self._counted(request, protocols.score)
+
+    async def _infer(self, request: Request) -> Response:
+        json_length = request.headers.get(JSON_LENGTH)
+        infer = functools.partial(protocols.infer, name=self._name, json_length=json_length)
+        return await self._counted(request, infer)
+
+    async def _counted(self, request: Request, protocol: Protocol) -> Response:
+        """Gives every outcome of a scoring request its status, and counts it."""
+        start = time.perf_counter()
+        try:
+            response = await self._admitted(request, protocol)
+        except HTTPException as error:
+            response = await _refusal(request, error)
+        except Overloaded as error:
+            response = _retry_later(str(error))
+        except asyncio.CancelledError:  # Uvicorn is ending, and would answer 500
+            response = _retry_later("the server is stopping")
+        except TooLarge as error:
+            response = _failure(413, str(error))
+        except ClientDisconnect:
+            response = Response(status_code=HUNG_UP)
+        if response.status_code != 401:
+            response.headers.setdefault(BUNDLE_HEADER, self._live.model.bundle_id)
+        self._metrics.requests.labels(response.status_code).inc()
+        if response.status_code not in (503, HUNG_UP):  # quick refusals would hide a slow server
+            self._metrics.seconds.observe(time.perf_counter() - start)
+        return response
+
+    async def _admitted(self, request: Request, protocol: Protocol) -> Response:
+        self._check_token(request)
+        self._check_name(request)
+        if request.headers.get("Content-Encoding", "identity") != "identity":
+            raise HTTPException(415, "send the body uncompressed")
+        declared = int(request.headers.get("Content-Length", 0))
+        check_size(declared)
+        self._queue_for(declared).check_room(declared)
+        with request.scope["state"][STATE_KEY].clock_stopped():
+            body = await self._uploads.read(request)
+            work = functools.partial(self._answer, protocol)
+            return await _unless_hung_up(request, self._queue_for(len(body)).run(work, body))
+
+    def _queue_for(self, size: int) -> Queue:
+        return self._large if size > self._limits.large_bytes else self._small
+
+    def _answer(self, protocol: Protocol, body: bytes, abandoned: threading.Event) -> Response:
+        """Runs on a scoring thread. An error ends here, as its traceback holds the parsed body."""
+        model = self._live.model
+        try:
+            answer = protocol(Call(model, body, abandoned))
+            self._metrics.rows.inc(answer.rows)
+            response = _response(answer)
+        except ClientDisconnect:
+            response = Response(status_code=HUNG_UP)
+        except JobError as error:
+            response = _failure(413 if isinstance(error, TooLarge) else 400, str(error))
+        except Exception:  # a custom head may raise anything
+            self._log(f"Error: a request failed.\n{traceback.format_exc()}")
+            response = _failure(500, "the server failed; its log has the cause")
+        response.headers[BUNDLE_HEADER] = model.bundle_id
+        return response
+
+    def _check_token(self, request: Request) -> None:
+        if not self._token:
+            return
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        right = secrets.compare_digest(given.encode("latin-1"), self._token.encode())
+        if not (right and scheme.lower() == "bearer"):
+            raise HTTPException(401, "send the bearer token", {"WWW-Authenticate": "Bearer"})
+
+    def _check_name(self, request: Request) -> None:
+        if request.path_params.get("name", self._name) != self._name:
+            raise HTTPException(404, "Not Found: the server's `--name` is another")
+
+
+async def _unless_hung_up(request: Request, answer: Awaitable[Response]) -> Response:
+    """Cancels `answer` if the client hangs up, which is the only message left after the body."""
+
+    async def watch() -> None:
+        await request.receive()
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watching = asyncio.create_task(watch())
+            try:
+                return await answer
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        raise ClientDisconnect from None
+
+
+def _response(answer: Answer) -> Response:
+    response = JSONResponse(answer.content)
+    if not answer.binary:
+        return response
+    headers = {JSON_LENGTH: str(len(response.body))}
+    return Response(bytes(response.body) + answer.binary, 200, headers, "application/octet-stream")
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return _failure(error.status_code, error.detail, error.headers)
+
+
+def _retry_later(cause: str) -> Response:
+    return _failure(503, f"{cause}; try again", {"Retry-After": str(RETRY_SECONDS)})
+
+
+def _failure(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    return JSONResponse({"error": message[:_LONGEST_ERROR]}, status, headers)
