@@ -104,15 +104,26 @@ def train(job: JobSource, *overrides: str) -> dict[str, Any]:
 
 
 def update(
-    run: Place, data: Places, new_run: Place, *overrides: str, address: str | None = None
+    run: Place,
+    data: Places,
+    new_run: Place,
+    *overrides: str,
+    address: str | None = None,
+    accept: bool = False,
 ) -> dict[str, Any]:
     """Goes on from a run with new rows, in a new run folder. Returns `result.json`.
 
+    It raises `JobError` if the rows look broken or the model gets worse, unless you `accept` that.
     With the `address` of Ray's dashboard, it runs as a job on that cluster.
     """
-    from ctrdist.run.updates import update_job
+    from ctrdist.daily.job import update_job
+    from ctrdist.daily.source import result_without_source
 
-    job = update_job(storage.absolute(run), _places(data), storage.absolute(new_run), overrides)
+    places = storage.absolute(run), _places(data), storage.absolute(new_run)
+    if result := result_without_source(*places):
+        log(f"The run in {places[2]} is already finished.")
+        return result
+    job = update_job(*places, overrides, accept)
     if not address:
         return train(job)
     submit(job, address=address)

@@ -127,6 +127,7 @@ def _parser() -> argparse.ArgumentParser:
     command(api.prepare, _prepared, "job")
     command(api.train, _result, "job")
     add = command(api.update, _result, "run", "data", "new_run")
+    add("--accept", action="store_true", help="take a day that the checks would stop")
     add("--address", metavar="URL", help="submit it to this Ray dashboard: http://HOST:8265")
 
     add = command(api.evaluate, lambda found: json.dumps(found, indent=1), "run", "data")

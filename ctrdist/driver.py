@@ -13,21 +13,22 @@ import torch.distributed as dist
 from ctrdist import storage
 from ctrdist.config.job import Job, Resources
 from ctrdist.console import Logger
+from ctrdist.daily.source import check_update
 from ctrdist.dataset.engine import THREADS, Engine, in_process
 from ctrdist.dataset.prepare import Preparation
 from ctrdist.dataset.shards import Prepared
 from ctrdist.dataset.summary import describe
 from ctrdist.errors import JobError, require
 from ctrdist.process import collector_paused
+from ctrdist.resume.settings import settled
 from ctrdist.run import trials
+from ctrdist.run.folder import check_not_among_the_rows
 from ctrdist.run.launch import check_model, preparation_for, resolve_run
 from ctrdist.run.local import train_here
 from ctrdist.run.lock import locked
 from ctrdist.run.restarts import restarting
-from ctrdist.run.settings import settled
 from ctrdist.run.stopping import stop_on_signal
 from ctrdist.run.tracking import tracked
-from ctrdist.run.updates import check_places
 from ctrdist.train import runtime
 from ctrdist.train.machines import cores
 
@@ -154,7 +155,9 @@ def _stop_event(on_signals: bool) -> contextlib.AbstractContextManager[threading
 def _driving(job: Job, log: Logger, runs: int = 1) -> Iterator[Driver]:
     if job.log.mlflow:
         require("mlflow", "mlflow")
-    check_places(job)  # before the lock is written
+    check_not_among_the_rows(job)  # these come before the lock is written
+    if job.train.update_from:
+        check_update(job)
     with contextlib.ExitStack() as stack:
         stack.enter_context(locked(job.run_dir, log))
         yield Driver(job, log, stack, runs)

@@ -13,6 +13,10 @@ class Damaged(JobError):
     """A stored file is not what was written."""
 
 
+class Rejected(JobError):
+    """An update's checks found its rows, or the model that they gave, to be broken."""
+
+
 class RunError(Exception):
     """The job is valid, but the machines or their storage failed. The command exits with 1."""
 

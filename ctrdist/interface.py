@@ -22,7 +22,7 @@ from ctrdist.console import discard, log
 from ctrdist.errors import JobError
 from ctrdist.formats.frames import Rows
 from ctrdist.model import heads
-from ctrdist.run.settings import settled
+from ctrdist.resume.settings import settled
 from ctrdist.serve.drift import Drift
 from ctrdist.serve.predictor import Predictor, Scores
 from ctrdist.suggest.complete import complete_job

@@ -7,7 +7,8 @@ from ctrdist import storage
 from ctrdist.checkpoint.stored import Checkpoint, committed, open_checkpoint
 from ctrdist.checkpoint.together import Report, together
 from ctrdist.console import Logger
-from ctrdist.errors import Damaged, Diverged, JobError
+from ctrdist.errors import Damaged, Diverged, JobError, Rejected
+from ctrdist.stored.formats import read_object
 from ctrdist.train.shard import Shard
 
 T = TypeVar("T")
@@ -28,27 +29,40 @@ def first_good(uris: Iterable[str], use: Callable[[Checkpoint], T], log: Logger)
     return None
 
 
-def use_outcome(run: str, use: Callable[[Checkpoint], T], log: Logger) -> T:
+def use_outcome(run: str, use: Callable[[Checkpoint], T], log: Logger, fall_back: bool = True) -> T:
     """Calls `use` on the checkpoint that a run ended with, or its newest if it is unfinished.
 
-    `run` may also be the folder of one checkpoint. A failed run is refused.
+    `run` may also be the folder of one checkpoint. A failed run is refused. With `fall_back`, an
+    earlier checkpoint stands in for a damaged one. An update has only the one that it checked.
     """
 
     def candidates() -> Iterator[str]:
         if storage.exists(f"{run}/manifest.json"):
             yield run
             return
-        if failure := storage.read_json(f"{run}/failed.json"):
+        if failure := read_object(f"{run}/failed.json"):
+            if failure.get("stopped"):
+                raise Rejected(f"{run} has no model, as {failure['message']}")
             raise Diverged(f"the run {run} failed, as {failure['message']}")
-        uris, result = list(committed(run)), storage.read_json(f"{run}/result.json")
+        uris, result = list(committed(run)), read_object(f"{run}/result.json")
         if not uris:
             raise JobError(f"{run} has no checkpoint; name the run_dir of a trained run")
+        strict = not fall_back or storage.exists(f"{run}/updates.json")
+        if not result and strict:
+            raise JobError(
+                f"{run} is not finished. Resume it first, or to take its model as it stands, "
+                f"name {uris[0]}"
+            )
         if not result:
             log(f"{run} is not finished; using its newest checkpoint.")
-        else:
-            yield (chosen := f"{run}/checkpoints/{result['checkpoint']}")
-            uris = [uri for uri in uris if uri < chosen]
-        yield from uris
+            yield from uris
+            return
+        chosen = f"{run}/checkpoints/{result['checkpoint']}"
+        if strict:
+            open_checkpoint(chosen)  # names any damage
+        yield chosen
+        if not strict:
+            yield from (uri for uri in uris if uri < chosen)
 
     used = first_good(candidates(), lambda checkpoint: [use(checkpoint)], log)
     assert used

@@ -143,6 +143,11 @@ def _prune(run_dir: str, keep: int) -> None:
             _remove(stored.folder(run_dir, step))
 
 
+def remove_all(run_dir: str) -> None:
+    for step in stored.steps_in(run_dir):
+        _remove(stored.folder(run_dir, step))
+
+
 def _remove(checkpoint: str) -> None:
     """Deletes the manifest first. Files that a user has put there stay."""
     names = storage.children(checkpoint)

@@ -20,6 +20,7 @@ from ctrdist.config.job import Job
 from ctrdist.errors import Damaged
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.shares import Shares
+from ctrdist.stored.fingerprints import fingerprint
 from ctrdist.stored.formats import CHECKPOINT
 from ctrdist.stored.seal import read_sealed
 from ctrdist.threads import ahead
@@ -126,6 +127,12 @@ class Checkpoint:
         """The scale of the sharded tables' weights, or of their optimizer's state."""
         own = (t for name, t in self.tensors.items() if TensorName(name).part is part)
         return min((stored.scale for stored in own), default=1)
+
+    @property
+    def identity(self) -> str:
+        """A hash of its tensors, which is the same wherever it lies."""
+        hashes = {name: [piece.sha256 for piece in t.pieces] for name, t in self.tensors.items()}
+        return fingerprint("checkpoint", 1, hashes)
 
     def rows_trained_and_skipped(self) -> tuple[int, int]:
         _, _, trained, skipped = self.tensor(Part.TOTALS.tensor()).tolist()

@@ -24,6 +24,9 @@ MAX_IDS = 10_000
 SEQUENCE_LENGTH = 50
 """A sequence's default `max_length`."""
 
+NO_COLUMN = ""
+"""The column of a dropped field."""
+
 HashSize = Annotated[int, pydantic.Field(ge=2, le=2**31 - 1)]
 
 _COMMON = {"kind", "columns", "added", "dropped"}
@@ -135,6 +138,10 @@ class Feature(Section):
             raise ValueError("`hash_size` must list one size for each column")
         if isinstance(self.buckets, tuple) and list(self.buckets) != sorted(set(self.buckets)):
             raise ValueError("`buckets` must rise")
+        if self.kind == "cross" and self.dropped:
+            raise ValueError(
+                "a cross reads no column, so it can't be dropped; drop what it crosses"
+            )
         if self.pooling == "slots" and not self.max_length:
             raise ValueError("`pooling: slots` needs `max_length`")
         return self
@@ -175,7 +182,8 @@ def fields_of(features: Mapping[str, Feature]) -> tuple[Field, ...]:
         for i, column in enumerate(columns):
             size = feature.hash_size
             size = size[i] if isinstance(size, tuple) else size
-            fields.append(Field(name if len(columns) == 1 else column, column, feature, size))
+            source = NO_COLUMN if feature.dropped else column
+            fields.append(Field(name if len(columns) == 1 else column, source, feature, size))
     return tuple(_with_target(f, fields) if f.feature.target else f for f in fields)
 
 

@@ -3,40 +3,54 @@
 import json
 import zlib
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from ctrdist import storage
-from ctrdist.dataset import shards
-from ctrdist.dataset.examples import Examples, wanted_columns
+from ctrdist.dataset import held_out, shards
+from ctrdist.dataset.examples import CARRIED, Examples, wanted_columns
 from ctrdist.dataset.labels import label_sums
 from ctrdist.dataset.passes import Receipt, examples_in, source_of
-from ctrdist.dataset.shards import BEFORE
+from ctrdist.dataset.profile import Profile
+from ctrdist.dataset.shards import BEFORE, BEFORE_VALID
 from ctrdist.dataset.summary import Tally
 from ctrdist.features.encoder import Encoder
 from ctrdist.formats.files import Piece
 from ctrdist.formats.parse import absent_columns
 
 
-def encode_piece(encoder: Encoder, earlier: Encoder | None, uri: str, piece: Piece) -> Receipt:
-    """Writes the piece's shards and bad rows under `uri`. Returns its receipt (see `passes`).
+def encode_piece(
+    encoder: Encoder, earlier: Encoder | None, uri: str, sizes: Mapping[str, int], piece: Piece
+) -> Receipt:
+    """Writes the piece's shards, held-out rows and bad rows under `uri`. Returns its receipt.
 
-    In an update, `earlier` also encodes all rows of `data.train`, as the split `BEFORE`.
+    In an update, `earlier` encodes the splits `AS_BEFORE`. `sizes` has that of a piece's
+    `RowSample`, by source.
     """
-    tally, bad, negatives, good = Tally(), [], set(), 0
+    tally, profile, bad, negatives, good = Tally(), Profile(), [], set(), 0
     tables: dict[str, list[pa.Table]] = defaultdict(list)
     sums: dict[str, Counter[str]] = defaultdict(Counter)
-    source = source_of(piece.name)
+    source, held_rows = source_of(piece.name), list[pa.Table]()
+    columns = wanted_columns(encoder, source)
     absent = {
         column: chunk.uri
         for chunk in piece.chunks[::-1]
-        for column in absent_columns(chunk, wanted_columns(encoder, source))
+        for column in absent_columns(chunk, columns)
+        if source != CARRIED
     }
     for examples, masks in (e for c in piece.chunks for e in examples_in(c, source, encoder)):
+        none = np.zeros_like(examples.raw.good)
+        held = masks.get("valid", none) | masks.get("test", none) if source == "train" else none
+        if held.any():
+            held_rows.append(held_out.chosen_rows(examples.raw, columns, held))
+        if source != CARRIED:
+            profile.add_rows(encoder, examples, held, sizes[source])
         encoded = dict.fromkeys(masks, _encoded(encoder, examples))
-        if earlier and source == "train":
-            masks[BEFORE], encoded[BEFORE] = examples.raw.good, _encoded(earlier, examples)
+        if earlier and (again := _as_before(source, examples, masks)):
+            encoded |= dict.fromkeys(again, _encoded(earlier, examples))
+            masks |= again
         # A logarithm's last bit may depend on the CPU, so the checksum uses the unscaled number.
         as_read = {
             column: np.asarray(examples.values[field], np.float32)
@@ -64,8 +78,24 @@ def encode_piece(encoder: Encoder, earlier: Encoder | None, uri: str, piece: Pie
         for split, parts in tables.items()
         if len(table := pa.concat_tables(parts))
     ]
-    counts = {"bad": len(bad), "rows": good + len(bad), "negatives": sorted(negatives)}
-    return {"shards": written, "tally": tally.stored(), "absent": absent, **counts}
+    return {
+        "shards": written,
+        "held_out": held_out.write_rows(uri, piece.name, held_rows),
+        "tally": tally.stored(),
+        "profile": profile.stored(),
+        "absent": absent,
+        "bad": len(bad),
+        "rows": good + len(bad),
+        "negatives": sorted(negatives),
+    }
+
+
+def _as_before(
+    source: str, examples: Examples, masks: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The masks of the rows that the earlier model scores."""
+    again = {BEFORE: examples.raw.good} if source == "train" else {}
+    return again | ({BEFORE_VALID: masks["valid"]} if "valid" in masks else {})
 
 
 def _encoded(encoder: Encoder, examples: Examples) -> tuple[dict[str, np.ndarray], pa.Table]:
@@ -90,7 +120,8 @@ def _bit_sum(parts: list[pa.Array | np.ndarray]) -> int:
 def _write_shard(
     uri: str, split: str, piece: str, table: pa.Table, sums: Counter[str], encoder: Encoder
 ) -> Receipt:
-    name = f"{split}/{piece.partition('-')[2]}.parquet"
+    source, _, number = piece.partition("-")
+    name = f"{split}/{piece if source == CARRIED else number}.parquet"
     shards.write_shard(f"{uri}/{name}", table)
     labels = [table[column].to_numpy() for column in encoder.layout.labels]
     weights = table["weight"].to_numpy() if "weight" in table.column_names else np.ones(len(table))

@@ -10,6 +10,10 @@ from ctrdist.features.encoder import Encoder, Values
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.parse import Raw
 
+CARRIED = "carried"
+"""The source of the rows that the run before an update held out. They are all for training."""
+TRAINING_SOURCES = ("train", CARRIED)
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -29,7 +33,7 @@ def wanted_columns(encoder: Encoder, source: str) -> list[str]:
     data = encoder.job.data
     extra = (data.weight, data.split.column if source == "train" else None)
     labels = (objective.label for objective in encoder.job.objectives)
-    features = encoder.training_columns if source == "train" else encoder.columns
+    features = encoder.training_columns if source in TRAINING_SOURCES else encoder.columns
     return list(dict.fromkeys([*labels, *features, *filter(None, extra)]))
 
 
@@ -64,8 +68,11 @@ def split_rows(
 ) -> dict[str, np.ndarray]:
     """A mask of the good rows of each split, for rows from the files of `source`."""
     raw, split = examples.raw, job.data.split
-    if source != "train":
+    if source not in TRAINING_SOURCES:
         return {source: raw.good}
+    kept = (examples.labels[0] == 1) | (draws[0 if split.column else 1] < job.data.keep_negatives)
+    if source == CARRIED:
+        return {"train": kept & raw.good}
     if split.column:
         times = cells.times(cells.cells(raw, split.column))
         valid, test = (
@@ -74,7 +81,6 @@ def split_rows(
         )
     else:
         valid, test = draws[0] < split.valid + split.test, draws[0] < split.test
-    kept = (examples.labels[0] == 1) | (draws[0 if split.column else 1] < job.data.keep_negatives)
     masks = {"train": ~valid & ~test & kept, "valid": valid & ~test, "test": test}
     return {
         name: mask & raw.good

@@ -6,25 +6,24 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ctrdist import storage
 from ctrdist.config.features import Feature, Field
 from ctrdist.config.job import Job
 from ctrdist.dataset import counting, growth
 from ctrdist.dataset.engine import Engine
 from ctrdist.dataset.growth import Earlier
-from ctrdist.dataset.passes import Receipt, examples_in, run_pass
+from ctrdist.dataset.passes import Files, Receipt, examples_in, run_pass, source_of
 from ctrdist.errors import JobError
 from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vectors import Vectors
-from ctrdist.features.vocabulary import VOCABULARY_PARTS
+from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS
 from ctrdist.formats.files import PIECE_BYTES, Piece
 
-_CHANGING = (*VOCABULARY_PARTS, "history/")
+_CHANGING = (*VOCABULARY_PARTS, GENERATIONS, "history/")
 
 
 def fit_encoder(
-    job: Job, uri: str, files: Sequence[storage.File], engine: Engine, earlier: Earlier | None
+    job: Job, uri: str, files: Files, engine: Engine, earlier: Earlier | None
 ) -> dict[str, np.ndarray] | None:
     """Returns an `Encoder`'s fitted state, or None if fitting is needed but there are no rows.
 
@@ -43,14 +42,16 @@ def fit_encoder(
     fitted |= {"history/update": np.array([update])} if earlier else {}
     if not (counted or sampled or unsized):
         return fitted
-    stride = 1 + sum(file.size for file in files) // PIECE_BYTES
+    stride = 1 + sum(file.size for own in files.values() for file in own) // PIECE_BYTES
     names = [field.name for field in sampled]
     work = functools.partial(_count, encoder, uri, list(counted), names, stride, update)
-    if not (receipts := list(run_pass("counting", job, uri, {"train": files}, work, engine))):
+    if not (receipts := list(run_pass("counting", job, uri, files, work, engine))):
         return None
     if counted:
         counts = [counting.Counts(f"{uri}/{r['counts']}", r["entries"]) for r in receipts]
         fitted |= _vocabularies(counted, counts, uri, engine, earlier)
+    if earlier:
+        fitted |= growth.generations(encoder, fitted)
     for field in sampled:
         # Adding 0 turns −0 into 0. Which of the two a sort puts first depends on the CPU.
         sample = np.sort([x for r in receipts for x in r["samples"][field.name]] or [0.0]) + 0.0
@@ -104,7 +105,7 @@ def _count(
     lengths: dict[str, Counter[int]] = defaultdict(Counter)
     for chunk in piece.chunks:
         numbers: dict[str, list[np.ndarray]] = {name: [] for name in sampled}
-        for examples, masks in examples_in(chunk, "train", encoder):
+        for examples, masks in examples_in(chunk, source_of(piece.name), encoder):
             for field in encoder.fields:
                 held = examples.values.get(field.name)
                 if isinstance(held, Keys) and field.counted:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctrdist import storage
 from ctrdist.config.features import Feature
 from ctrdist.dataset import counting
 from ctrdist.dataset.counting import Admission, Counts
 from ctrdist.dataset.engine import Engine
+from ctrdist.errors import Damaged
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.vocabulary import Vocabulary
+from ctrdist.features.vocabulary import GENERATIONS, Vocabulary
 from ctrdist.stored.formats import COUNTS
 
 
@@ -24,6 +26,8 @@ class Earlier:
 
     encoder: Encoder
     rare: Sequence[Counts]
+    held_out: Sequence[storage.File] = ()
+    """Raw rows that it did not train on."""
 
     @property
     def next_update(self) -> int:
@@ -55,6 +59,22 @@ def grown(
     return found, counted.rare
 
 
+def generations(earlier: Encoder, fitted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Counts the rows that change hands, so that a new id doesn't get an expired one's crosses."""
+    crosses = (field for field in earlier.fields if field.feature.kind == "cross")
+    crossed = {name for cross in crosses for name in cross.feature.columns or ()}
+    tables = {str(f.table) for f in earlier.fields if f.name in crossed and f.counted}
+    found = {}
+    for table in tables:
+        old, new = Vocabulary.of(earlier.fitted, table), Vocabulary.of(fitted, table)
+        counts, gained = np.zeros(new.size, np.int32), new.rows_gained_since(old)
+        counts[: old.size] = earlier.fitted.get(GENERATIONS + table, 0)
+        counts[gained[gained < old.size]] += 1
+        if counts.any():
+            found[GENERATIONS + table] = counts
+    return found
+
+
 def save_rare(uri: str, files: Sequence[Counts]) -> None:
     """Lists the files in `uri/counts`."""
     listed = {file.uri.rpartition("/")[2]: file.entries for file in files}
@@ -66,3 +86,12 @@ def load_rare(uri: str) -> list[Counts] | None:
     if not (index := COUNTS.read(f"{uri}/counts/counts.json")):
         return None
     return [Counts(f"{uri}/counts/{name}", entries) for name, entries in index["files"].items()]
+
+
+def check_rare(files: Sequence[Counts]) -> None:
+    def damaged(cause: Exception) -> Damaged:
+        return Damaged(f"{file.uri} is lost or damaged ({cause})")
+
+    for file in files:
+        with storage.decoding(file.uri, damaged) as source:
+            source.parquet()

@@ -28,7 +28,7 @@ from ctrdist.formats.parse import parse
 
 Receipt = dict[str, Any]
 Files = Mapping[str, Sequence[storage.File]]
-"""The raw files, by the key of `data` that names them: train, valid or test."""
+"""The raw files, by their source: the key of `data` that names them, or `CARRIED`."""
 SLICE_BYTES = 2**19
 """How much of a bag's column is encoded at once. Each id takes about 90 bytes meanwhile."""
 _LISTS = ("multi", "sequence", "vector")
@@ -54,7 +54,7 @@ def run_pass(
 
 
 def source_of(name: str) -> str:
-    """Whether the piece or file group of this name comes from train, valid or test."""
+    """The source of the piece or file group of this name. See `Files`."""
     return name.partition("-")[0]
 
 

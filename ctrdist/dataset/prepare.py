@@ -6,7 +6,7 @@ The rows of `data.test` get a folder of their own, so new test files don't re-en
 import dataclasses
 import functools
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctrdist import storage
@@ -16,16 +16,18 @@ from ctrdist.config.section import Affects
 from ctrdist.dataset import shards
 from ctrdist.dataset.encoding import bad_rows_file, encode_piece
 from ctrdist.dataset.engine import Engine, in_process
-from ctrdist.dataset.examples import wanted_columns
+from ctrdist.dataset.examples import CARRIED, TRAINING_SOURCES, wanted_columns
 from ctrdist.dataset.fitting import fit_encoder
 from ctrdist.dataset.growth import Earlier
 from ctrdist.dataset.labels import label_means
 from ctrdist.dataset.passes import Files, Receipt, run_pass, source_of
+from ctrdist.dataset.profile import Profile
+from ctrdist.dataset.row_sample import SAMPLE_SIZE
 from ctrdist.dataset.summary import Tally
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.vocabulary import VOCABULARY_PARTS
-from ctrdist.formats.files import check_columns, find_files
+from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS
+from ctrdist.formats.files import PIECE_BYTES, check_columns, find_files
 from ctrdist.stored import old_fingerprints
 from ctrdist.stored.fingerprints import array_digests, fingerprint
 from ctrdist.stored.formats import PREPARED
@@ -54,6 +56,8 @@ class Preparation:
             for name, patterns in named.items()
             if patterns
         }
+        if earlier and earlier.held_out:
+            self.files[CARRIED] = earlier.held_out
         self._base_files = {name: files for name, files in self.files.items() if name != "test"}
         old = "fingerprints" in job.legacy
         self._versions = old_fingerprints.NAMINGS if old else (PREPARED.version,)
@@ -100,14 +104,16 @@ class Preparation:
 
     def _check_columns(self, files: Files) -> None:
         for source, found in files.items():
-            check_columns(found, self.job.data, wanted_columns(Encoder(self.job, {}), source))
+            if source != CARRIED:  # which lacks the columns of added features
+                check_columns(found, self.job.data, wanted_columns(Encoder(self.job, {}), source))
 
     def _fit(self, engine: Engine) -> None:
         if storage.exists(f"{self._base}/encoder.safetensors"):
             return
         if self.given:
             return shards.save_fitted(self._base, self.given.fitted)
-        fitted = fit_encoder(self.job, self._base, self.files["train"], engine, self.earlier)
+        files = {name: self.files[name] for name in TRAINING_SOURCES if name in self.files}
+        fitted = fit_encoder(self.job, self._base, files, engine, self.earlier)
         if fitted is None:
             raise self._no_rows("train")
         shards.save_fitted(self._base, fitted)
@@ -116,15 +122,19 @@ class Preparation:
         """The earlier run's encoder, extended to any added features."""
         if not self.earlier:
             return None
-        rest = {k: x for k, x in encoder.fitted.items() if not k.startswith(VOCABULARY_PARTS)}
+        changed = (*VOCABULARY_PARTS, GENERATIONS)
+        rest = {k: x for k, x in encoder.fitted.items() if not k.startswith(changed)}
         return Encoder(self.job, rest | self.earlier.encoder.fitted)
 
     def _encode(self, uri: str, files: Files, base: Manifest, engine: Engine) -> None:
         """Writes these files' shards, and a manifest that adds them to those of `base`."""
         encoder, tally, receipts = Encoder(self.job, shards.load_fitted(self._base)), Tally(), []
-        work = functools.partial(encode_piece, encoder, self._as_before(encoder), uri)
+        sizes = {source: _sample_size(own) for source, own in files.items()}
+        work = functools.partial(encode_piece, encoder, self._as_before(encoder), uri, sizes)
+        profiles = {source: Profile() for source in files}
         for receipt in run_pass("encoding", self.job, uri, files, work, engine):
             tally.add(receipt.pop("tally"))
+            profiles[source_of(receipt["name"])].add(Profile.from_stored(receipt.pop("profile")))
             receipts.append(receipt)
         receipts.sort(key=lambda receipt: receipt["name"])
         self._check_negatives(receipts)
@@ -133,7 +143,7 @@ class Preparation:
         if bad:
             self._list_bad_rows(uri, receipts, base)
         splits = {name: split | {"in_base": True} for name, split in base.get("splits", {}).items()}
-        for name in self.job.data.splits + [shards.BEFORE] * bool(self.earlier):
+        for name in self._split_names():
             if name not in splits and (name in files or name not in self.files):
                 written = [s for r in receipts for s in r["shards"] if s["split"] == name]
                 if not any(shard["weight"] for shard in written):
@@ -151,12 +161,21 @@ class Preparation:
             "splits": splits,
             "fields": tally.fields(encoder, {name: s["rows"] for name, s in splits.items()}),
             "tally": tally.stored(),
+            "profiles": base.get("profiles", {})
+            | {source: own.stored() for source, own in profiles.items() if source != CARRIED},
+            "held_out": base.get("held_out") or [n for r in receipts for n in r["held_out"]],
             "bad_rows": bad,
             "rows_read": rows,
             "absent": dict(ChainMap(*(part.get("absent", {}) for part in (base, *receipts)))),
         }
         PREPARED.write(f"{uri}/prepared.json", manifest)
         storage.remove(f"{uri}/work")
+
+    def _split_names(self) -> list[str]:
+        names = self.job.data.splits
+        if self.earlier:
+            names += shards.AS_BEFORE if "valid" in names else [shards.BEFORE]
+        return names
 
     def _split(self, name: str, written: list[Receipt]) -> dict[str, Any]:
         means = label_means(self.job, name, [s["labels"] for s in written])
@@ -201,6 +220,12 @@ class Preparation:
                 f"{bad:,} of {rows:,} rows are bad, which is more than data.max_bad_share allows; "
                 f"see {uri}/bad_rows.jsonl"
             )
+
+
+def _sample_size(files: Sequence[storage.File]) -> int:
+    """Each piece needs to keep only its part of the whole sample."""
+    pieces = 1 + sum(file.size for file in files) // PIECE_BYTES
+    return max(SAMPLE_SIZE // pieces, 64)
 
 
 def _fingerprint(encoder: Encoder, splits: Mapping[str, Any]) -> str:

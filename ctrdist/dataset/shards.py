@@ -22,6 +22,9 @@ from ctrdist.threads import REQUESTS, ahead
 
 BEFORE = "before"
 """The split that holds an update's new rows as the earlier run's encoder gives them."""
+BEFORE_VALID = "before_valid"
+"""The same for its validation rows, in the order of the split `valid`."""
+AS_BEFORE = (BEFORE, BEFORE_VALID)
 UNIT_ROWS = 2**14
 """The most rows in a *unit*: one Parquet row group, the least that a reader decodes."""
 
@@ -62,6 +65,9 @@ class Prepared:
     def encoder(self, job: Job) -> Encoder:
         return Encoder(job, load_fitted(self.base))
 
+    def manifest(self) -> dict[str, Any]:
+        return dict(read_manifest(self.uri) or {})
+
     def layout(self, job: Job) -> Layout:
         """The encoder's layout, with room for twice each history's mean length."""
         layout, histories = self.encoder(job).layout, []
@@ -91,11 +97,14 @@ def open_prepared(uri: str) -> Prepared | None:
     keys = "fingerprint", "training_fingerprint", "task", "tasks", "fields", "absent"
     facts = {key: manifest[key] for key in (*keys, "bad_rows", "rows_read")}
     watched = next(split for split in ("valid", BEFORE, "train") if split in splits)
-    facts |= {"shares": _shares(manifest, watched), "training_shares": _shares(manifest, "train")}
+    facts |= {
+        "shares": shares_in(manifest, watched),
+        "training_shares": shares_in(manifest, "train"),
+    }
     return Prepared(uri=uri, splits=splits, base=base, **facts)
 
 
-def _shares(manifest: Mapping[str, Any], split: str) -> dict[str, Shares]:
+def shares_in(manifest: Mapping[str, Any], split: str) -> dict[str, Shares]:
     rows, counts = manifest["splits"][split]["rows"], manifest["tally"]["counts"]
     fields = {name: facts for name, facts in manifest["fields"].items() if "missing" in facts}
     shares = {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctrdist.dataset.examples import Examples
-from ctrdist.dataset.shards import BEFORE, Prepared
+from ctrdist.dataset.shards import AS_BEFORE, Prepared
 from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import distinct, sketch
@@ -54,7 +54,7 @@ class Tally:
 
     def fields(self, encoder: Encoder, rows: Mapping[str, int]) -> dict[str, dict[str, Any]]:
         """Statistics per field. The out-of-vocabulary rate uses held-out rows, if there are any."""
-        held_out = [split for split in rows if split not in ("train", BEFORE)] or ["train"]
+        held_out = [split for split in rows if split not in ("train", *AS_BEFORE)] or ["train"]
         described = {}
         for item in encoder.fields:
             size = encoder.layout.tables.get(item.table or "")
@@ -78,7 +78,7 @@ class Tally:
                 }
             if item.feature.max_length or item.target:
                 facts["cut_rows"] = sum(
-                    self.counts[f"{s}/cut/{item.name}"] for s in rows.keys() - {BEFORE}
+                    self.counts[f"{s}/cut/{item.name}"] for s in rows.keys() - AS_BEFORE
                 )
             if item.target:
                 facts["mean_length"] = self.counts[f"train/ids/{item.name}"] / rows["train"]
@@ -93,7 +93,7 @@ def describe(prepared: Prepared) -> str:
     lines = [f"Prepared data: {prepared.uri}"]
     tasks = {f"{task}: ": kind for task, kind in prepared.tasks.items()} or {"": prepared.task}
     for name, split in prepared.splits.items():
-        if name == BEFORE:
+        if name in AS_BEFORE:
             continue
         means = zip(tasks.items(), split.label_means, strict=True)
         labels = ", ".join(task + _mean_label(kind, mean) for (task, kind), mean in means)

@@ -85,6 +85,8 @@ def _ids_and_values(
         return items.holding(pairs.values.take(starts)), cells.numbers(items.holding(given))
     if not feature.values:
         return items, None
+    if feature.dropped:
+        return items, np.zeros(0)
     given, count = items_of(cells.cells(raw, feature.values), feature), len(raw.lines)
     assert items.rows is not None and given.rows is not None
     uneven = np.bincount(items.rows, minlength=count) != np.bincount(given.rows, minlength=count)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pyarrow as pa
 
-from ctrdist.config.features import Field
+from ctrdist.config.features import NO_COLUMN, Field
 from ctrdist.config.job import Job
 from ctrdist.config.keys import description
 from ctrdist.config.section import Affects
@@ -17,7 +17,7 @@ from ctrdist.features.hashing import crossed_keys, hashed_ids
 from ctrdist.features.layout import Layout, layout_of, ordered_fields, side_by_side
 from ctrdist.features.numeric import scaled
 from ctrdist.features.vectors import Vectors, vectors
-from ctrdist.features.vocabulary import MISSING, UNSEEN, Vocabulary
+from ctrdist.features.vocabulary import GENERATIONS, MISSING, UNSEEN, Vocabulary
 from ctrdist.formats.parse import Raw
 from ctrdist.stored import old_fingerprints
 from ctrdist.stored.fingerprints import array_digests, fingerprint
@@ -34,6 +34,9 @@ class Encoder:
         self.columns = _columns(f for f in self.fields if not f.feature.train_only)
         """The columns that scoring needs."""
         self.training_columns = _columns(self.fields)
+        names = {field.name: f"{GENERATIONS}{field.table}" for field in self.fields}
+        self.generations = {field: fitted[name] for field, name in names.items() if name in fitted}
+        """By field. See `GENERATIONS`."""
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -72,11 +75,13 @@ class Encoder:
     def read(self, raw: Raw) -> Values:
         """Parses the columns; no fitted state is needed. Marks unreadable rows of `raw` as bad.
 
-        A `train_only` column that was not read counts as missing.
+        A `train_only` column that was not read counts as missing, and so does a dropped field.
         """
         missing = self.job.data.missing
         for column in self.training_columns if self.training_columns != self.columns else ():
             raw.columns.setdefault(column, pa.nulls(len(raw.lines)))
+        if any(field.feature.dropped for field in self.fields):
+            raw.columns[NO_COLUMN] = pa.nulls(len(raw.lines))
         values: Values = {}
         for fields in side_by_side(self.fields):
             values |= sequences.history(raw, fields, missing)
@@ -100,7 +105,7 @@ class Encoder:
         ids: dict[str, np.ndarray] = {}
         for field in self.fields:
             if (parsed := values.get(field.name)) is None:
-                ids[field.name] = crossed_ids(field, ids)
+                ids[field.name] = self.crossed_ids(field, ids)
             elif field.table and not isinstance(parsed, Vectors):
                 ids[field.name] = self.field_ids(field, parsed)
         return ids
@@ -115,6 +120,17 @@ class Encoder:
         if field.hash_size:
             return hashed_ids(held.keys, field.hash_size)
         return self.vocabulary(field).ids(self.vocabulary_keys(field, held))
+
+    def crossed_ids(self, cross: Field, ids: Mapping[str, np.ndarray]) -> np.ndarray:
+        """From the ids of the fields that it crosses."""
+        names = cross.feature.columns or ()
+        keys = np.zeros(len(ids[names[0]]), np.int64)
+        for name in names:
+            part = ids[name]
+            if (generations := self.generations.get(name)) is not None:
+                part = part + (generations[part].astype(np.int64) << 32)
+            keys = crossed_keys(keys, part)
+        return hashed_ids(keys, cross.hash_size)
 
     def vocabulary(self, field: Field) -> Vocabulary:
         return Vocabulary.of(self.fitted, str(field.table))
@@ -168,7 +184,8 @@ class Encoder:
 
 
 def _columns(fields: Iterable[Field]) -> list[str]:
-    named = (c for f in fields if f.feature.kind != "cross" for c in (f.column, f.feature.values))
+    read = (f for f in fields if f.feature.kind != "cross" and not f.feature.dropped)
+    named = (column for f in read for column in (f.column, f.feature.values))
     return [column for column in dict.fromkeys(named) if column]
 
 

@@ -33,7 +33,8 @@ def history(raw: Raw, fields: Sequence[Field], missing: tuple[str, ...]) -> dict
         uneven = own_lengths != lengths
         # As text, a list of one missing id is an empty cell.
         problem = f"does not have one id for each id in {first.column!r}"
-        raw.reject(uneven & ((own_lengths > 0) | (lengths > 1)), field.column, problem)
+        if not (field.feature.dropped or first.feature.dropped):
+            raw.reject(uneven & ((own_lengths > 0) | (lengths > 1)), field.column, problem)
         aligned = [own.keys, own.as_given]
         for i, keys in enumerate(aligned):
             if keys is not None:

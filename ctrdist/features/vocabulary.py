@@ -15,6 +15,8 @@ from ctrdist.features.hashing import vocabulary_places
 MISSING, UNSEEN = 0, 1
 """Reserved ids. `UNSEEN` means out of vocabulary, so hashed and bucketed fields don't need it."""
 VOCABULARY_PARTS = "vocabulary/", "rows/", "size/"
+GENERATIONS = "generations/"
+"""With a crossed table's name: for each row, how many ids have held it before its present one."""
 FIRST_ROW = 2
 
 

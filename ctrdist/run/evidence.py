@@ -1,6 +1,6 @@
-"""Evaluates a held-out split, and keeps what `report` needs for a paired test between runs."""
+"""Evaluates a held-out split, and keeps what a paired test between two models on it needs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +17,38 @@ BLOCKS = 1009
 """Row i belongs to block i mod this. A variance from that many blocks is within about 5%."""
 
 
-def final_metrics(launch: Launch, trainer: Trainer, split: str) -> tuple[dict[str, Any], ...]:
-    """The split's entries in `result.json` and in `curves.json`.
+class Evidence(NamedTuple):
+    metrics: dict[str, Any]
+    """The split's entry in `result.json`."""
+    curves: dict[str, Any]
+    """That in `curves.json`. It has each block's `influence` on the job's metric, and a `checksum`
+    of the labels and weights in their order, which tells whether two runs had the same rows."""
+    influences: list[dict[str, list[float]]]
+    """For each task and metric, [BLOCKS]: how far each block of rows moves it."""
 
-    The curves get each block's `influence` on the job's metric, and a `checksum` of the labels and
-    weights in their order. It tells whether two runs had the same rows, whatever their encoders.
-    """
+
+def evidence_on(launch: Launch, trainer: Trainer, split: str) -> Evidence:
     kept, rank, world = list[Tensor](), trainer.rank, trainer.world
     metrics = evaluate(trainer, launch.held_out(split, rank, world), kept)
-    logits, labels, weights = outcomes = torch.cat(kept, 1).cpu()
+    outcomes = torch.cat(kept, 1).cpu()
     turns = dealt(tuple(launch.prepared.splits[split].shards.values()), None, rank, world)
     places = np.concatenate([turn.first + np.arange(turn.rows) for turn in turns])
-    influence = metrics.each[0].influence(logits, labels, weights).get(launch.job.metric)
-    bits = outcomes[1:].nan_to_num(-1).numpy().view(np.uint32).astype(np.uint64)
+    bits = outcomes[1:, :, 0].nan_to_num(-1).numpy().view(np.uint32).astype(np.uint64)
     checksum = int(((3 * bits[0] + bits[1]) * (places.astype(np.uint64) + 1) ** 2).sum())
-    blocks = np.bincount(places % BLOCKS, influence, BLOCKS)
+    blocks = [
+        {
+            name: np.bincount(places % BLOCKS, influence, BLOCKS)
+            for name, influence in own.influence(*outcomes[:, :, task]).items()
+        }
+        for task, own in enumerate(metrics.each)
+    ]
     parts: list[Any] = [None] * world
     dist.all_gather_object(parts, (checksum, blocks))
+    influences = [
+        {name: np.sum([part[task][name] for _, part in parts], 0).tolist() for name in names}
+        for task, names in enumerate(blocks)
+    ]
     curves = metrics.report(Metrics.curves) | {"checksum": f"{sum(c for c, _ in parts) % 2**64:x}"}
-    if influence is not None:
-        curves["influence"] = np.sum([blocks for _, blocks in parts], 0).tolist()
-    return metrics.report(), curves
+    if launch.job.metric in influences[0]:
+        curves["influence"] = influences[0][launch.job.metric]
+    return Evidence(metrics.report(), curves, influences)

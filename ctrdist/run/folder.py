@@ -7,11 +7,13 @@ from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
 from ctrdist.config.load import check_job, resolved_text
 from ctrdist.config.yaml_text import parse_yaml
+from ctrdist.daily.source import is_within
 from ctrdist.errors import JobError
 
 _RUN_FILES = {
     "curves.json", "evaluation.json", "failed.json", "hung", "inputs.json", "metrics.jsonl",
     "result.json", "status.json", "stop", "trace.json", "updates.json", "mlflow.json",
+    "profile.json",
 }  # fmt: skip
 
 
@@ -44,3 +46,12 @@ def _is_written_job(uri: str) -> bool:
         tree = parse_yaml(text := storage.read(uri), uri)
         return isinstance(tree, dict) and resolved_text(check_job(tree, uri)).encode() == text
     return False
+
+
+def check_not_among_the_rows(job: Job) -> None:
+    """A run's files would be read as rows the next time."""
+    for place in (*job.data.train, *(job.data.valid or ()), *(job.data.test or ())):
+        if is_within(job.run_dir, place) and storage.is_folder(place):
+            raise JobError(
+                f"run_dir: {job.run_dir} would be read as rows of {place}; name a folder outside it"
+            )

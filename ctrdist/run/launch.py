@@ -8,6 +8,8 @@ from ctrdist.checkpoint.load import first_good, use_outcome
 from ctrdist.checkpoint.stored import RunMetadata, committed
 from ctrdist.config.job import Job
 from ctrdist.console import Logger, discard
+from ctrdist.daily import chain, handover
+from ctrdist.daily.source import earlier_of, run_of, source_of, start_again_if_mended
 from ctrdist.dataset.batch import Batch, Reading, read_turns
 from ctrdist.dataset.order import Order, dealt
 from ctrdist.dataset.prepare import Preparation
@@ -15,9 +17,10 @@ from ctrdist.dataset.shards import Prepared
 from ctrdist.errors import JobError
 from ctrdist.features.layout import Layout, layout_of
 from ctrdist.model.network import Network
-from ctrdist.run import compatibility, folder, inputs, updates
-from ctrdist.run.same_rows import same_rows
-from ctrdist.run.settings import settled
+from ctrdist.resume import compatibility, inputs
+from ctrdist.resume.same_rows import same_rows
+from ctrdist.resume.settings import settled
+from ctrdist.run import folder
 
 _MANY_UNSEEN = 0.1
 _EVALUATION_ROWS = 4096
@@ -32,7 +35,7 @@ class Launch:
     prepared: Prepared
     layout: Layout
     finished: bool = False
-    update: updates.Update | None = None
+    update: chain.Update | None = None
 
     @property
     def job(self) -> Job:
@@ -61,7 +64,7 @@ def preparation_for(job: Job, log: Logger) -> Preparation:
     """A warm start reuses the earlier run's encoder. On a resume the run's own copy is used."""
     listed = inputs.recorded(job.run_dir) if job.checkpoint.same_files else None
     if job.train.update_from:
-        return Preparation(job, listed=listed, earlier=updates.earlier_of(job, log))
+        return Preparation(job, listed=listed, earlier=earlier_of(job, log))
     if not job.train.warm_start:
         return Preparation(job, listed=listed)
     encoder = first_good(committed(job.run_dir), lambda own: own.encoder(job), log)
@@ -83,6 +86,8 @@ def resolve_run(
 ) -> Launch:
     check_model(job)
     folder.check_folder(job.run_dir)
+    if job.train.update_from:
+        start_again_if_mended(job, log)
     job, defaulted = settled(job, hold_out=hold_out)
     if job.validation.patience and "valid" not in job.data.splits:
         raise JobError("validation.patience needs data.valid, or data.split.valid")
@@ -121,12 +126,11 @@ def resolve_run(
     folder.write_job(job)
     inputs.record(job, preparation.files)
     if not earlier:
-        updates.keep_counts(job, prepared)
+        parent = job.train.update_from and run_of(source_of(job.train.update_from))
+        handover.keep(job, prepared, handover.read_handover(parent) if parent else None)
     if job.train.warm_start:
         _warn_of_unseen(prepared, log)
-    update = (
-        updates.begin(preparation, prepared, bool(earlier), log) if preparation.earlier else None
-    )
+    update = chain.begin(preparation, prepared, bool(earlier), log) if preparation.earlier else None
     return Launch(origin, prepared, prepared.layout(job), update=update)
 
 

@@ -12,7 +12,7 @@ from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.layout import Layout
 from ctrdist.model.network import Network
-from ctrdist.run.settings import settled
+from ctrdist.resume.settings import settled
 from ctrdist.train import runtime
 from ctrdist.train.machines import Machines
 from ctrdist.train.placement import Plan, plan_tables

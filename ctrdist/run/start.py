@@ -1,6 +1,7 @@
 """Sets a worker's initial state: from its run's checkpoint, from another run, or at random."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch.distributed as dist
@@ -11,12 +12,10 @@ from ctrdist.checkpoint.stored import Checkpoint, committed, open_checkpoint
 from ctrdist.checkpoint.together import Report, together
 from ctrdist.config.job import Job
 from ctrdist.console import Logger
-from ctrdist.dataset.shards import BEFORE
+from ctrdist.run.gate import check_day
 from ctrdist.run.launch import Launch
-from ctrdist.run.updates import record_before
 from ctrdist.train.decay import Scales
 from ctrdist.train.first_values import rows_between
-from ctrdist.train.loop import evaluate
 from ctrdist.train.progress import Progress
 from ctrdist.train.shard import Part, Shard, TensorName
 from ctrdist.train.step import Trainer
@@ -33,7 +32,9 @@ def start(launch: Launch, trainer: Trainer, log: Logger) -> Progress:
         return checkpoint.progress
     if launch.update:
         _start_update(launch, trainer, log, on_progress)
-    elif start_from_another_run(job, trainer.state(), log, on_progress):
+    elif source := start_from_another_run(job, trainer.state(), log, on_progress):
+        if job.train.warm_start:
+            _keep_probabilities(trainer, source)
         trainer.tables.start_sums()
     else:
         together(trainer.tables.initialise, on_progress)
@@ -60,9 +61,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, on_progress: Report) -> Ch
 
 def start_from_another_run(
     job: Job, state: Sequence[Shard], log: Logger, on_progress: Report = lambda: None
-) -> bool:
+) -> Checkpoint | None:
     """`train.warm_start` takes all weights, and the optimizer state that the other run has.
-    `model.init_from` takes only the embeddings. False if the job names neither."""
+    `model.init_from` takes only the embeddings. None if the job names neither."""
 
     def is_taken(name: TensorName, source: Checkpoint) -> bool:
         if job.model.init_from:
@@ -72,17 +73,23 @@ def start_from_another_run(
             return name in source.tensors
         return name.part is not Part.TOTALS
 
-    def take(source: Checkpoint) -> None:
+    def take(source: Checkpoint) -> Checkpoint:
         load(source, [shard for shard in state if is_taken(shard.name, source)], on_progress)
         log(f"Starting from {source.uri}.")
+        return source
 
-    if run := job.train.warm_start or job.model.init_from:
-        use_outcome(run, take, log)
-    return bool(run)
+    run = job.train.warm_start or job.model.init_from
+    return use_outcome(run, take, log) if run else None
+
+
+def _keep_probabilities(trainer: Trainer, source: Checkpoint) -> None:
+    """The logits of training are those of the sampled rows, so another rate moves the bias."""
+    ratio = source.origin.job.data.keep_negatives / trainer.job.data.keep_negatives
+    trainer.network.bias.data += math.log(ratio)
 
 
 def _start_update(launch: Launch, trainer: Trainer, log: Logger, on_progress: Report) -> None:
-    """Scores the new rows with the model as it was, and only then gives new ids their rows."""
+    """Checks the new rows with the model as it was, and only then gives new ids their rows."""
     assert launch.update
     source, fresh = open_checkpoint(launch.update.checkpoint), launch.update.fresh_rows
     log(f"Starting from {source.uri}.")
@@ -91,9 +98,8 @@ def _start_update(launch: Launch, trainer: Trainer, log: Logger, on_progress: Re
         if shard.name.part is Part.TABLES:
             stored = source.tensors.get(shard.name)
             shard.tensor[max(stored.rows - shard.row, 0) if stored else 0 :] = 0
-    before = evaluate(trainer, launch.held_out(BEFORE, trainer.rank, trainer.world)).report()
-    if trainer.rank == 0:
-        record_before(trainer.job.run_dir, before)
+    _keep_probabilities(trainer, source)
+    check_day(launch, trainer, log)
     for shard in trainer.state():
         table = shard.name.owner
         if (

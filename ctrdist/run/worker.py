@@ -19,7 +19,8 @@ from ctrdist.checkpoint.load import first_good
 from ctrdist.checkpoint.save import Saver
 from ctrdist.dataset.batch import Batch, Reading, read_ahead
 from ctrdist.errors import Stopped
-from ctrdist.run.evidence import final_metrics
+from ctrdist.run.evidence import evidence_on
+from ctrdist.run.gate import check_model
 from ctrdist.run.health import CHECK_EVERY_STEPS, CHECKED_ROWS, Health
 from ctrdist.run.launch import Launch
 from ctrdist.run.monitor import Monitor
@@ -144,13 +145,18 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
         best = first_good(uris, lambda c: restore(trainer, c, on_progress), monitor.status.log)
         chosen = best.uri if best else chosen
     curves: dict[str, Any] = {}
+    evidence = {}
     for split in ("valid", "test"):
         result[split] = curves[split] = None
         if split in launch.prepared.splits:
-            result[split], curves[split] = final_metrics(launch, trainer, split)
+            evidence[split] = evidence_on(launch, trainer, split)
+            result[split], curves[split] = evidence[split].metrics, evidence[split].curves
         health.check(progress, result[split], split)
     sample = launch.held_out("train", trainer.rank, trainer.world, CHECKED_ROWS)
-    health.check(progress, evaluate(trainer, sample).report(), "train")
+    result["training_sample"] = evaluate(trainer, sample).report()
+    health.check(progress, result["training_sample"], "train")
+    if launch.update and "valid" in evidence:
+        check_model(launch, evidence["valid"], monitor.status.log)
     if ((result["valid"] or {}).get("normalised_entropy") or 0) > 2:
         monitor.status.log(
             "Warning: the validation log loss is more than twice that of always predicting the "
@@ -172,6 +178,7 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
         if launch.update:
             own = read_updates(job.run_dir)[-1]
             result |= {"before": own["before"], "ids": own["ids"]}
+            result["accepted"] = own.get("findings", [])
         monitor.metrics_log.store()
         storage.remove(f"{job.run_dir}/failed.json")
         storage.write_json(f"{job.run_dir}/curves.json", curves)

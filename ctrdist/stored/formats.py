@@ -81,7 +81,7 @@ def _prepared_3(manifest: Content) -> Content:
 
 
 def _prepared_4(manifest: Content) -> Content:
-    return {"held_out": []} | manifest
+    return {"held_out": [], "profiles": {}} | manifest
 
 
 def _checkpoint_2(manifest: Content) -> Content:
@@ -120,4 +120,5 @@ BUNDLE = Format((_bundle_2, _bundle_3))
 DELTA = Format((_delta_2,))
 CHAIN = Format((_chain_2,))
 COUNTS = Format()
+PROFILE = Format()
 INPUTS = Format()

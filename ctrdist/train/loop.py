@@ -52,14 +52,14 @@ def training_steps(
 def evaluate(
     trainer: Trainer, batches: Iterable[Batch], kept: list[Tensor] | None = None
 ) -> JobMetrics:
-    """Adds to `kept` a [3, rows] for each batch: the first task's logits, labels and weights."""
+    """Adds to `kept` a [3, rows, tasks] for each batch: the logits, labels and weights."""
     metrics = JobMetrics(trainer.job, trainer.device)
     with trainer.clock.counting_as("evaluation"):
         for batch in feed(batches, trainer.tables, trainer.clock):
             metrics.add(logits := trainer.logits(batch), batch.labels, batch.weights)
             if kept is not None:
                 weights = logits.new_ones(len(logits)) if batch.weights is None else batch.weights
-                kept.append(torch.stack([logits[:, 0], batch.labels[:, 0], weights]))
+                kept.append(torch.stack([logits, batch.labels, weights[:, None].expand_as(logits)]))
         metrics.join_workers()
     return metrics
 

@@ -14,19 +14,19 @@ _SHOWN_CHANGES = 12
 
 def check_same_job(job: Job, earlier: Checkpoint) -> None:
     if changes := _changes(job, earlier, ~(Affects.FILES | Affects.EXECUTION)):
-        raise JobError(
-            f"{job.run_dir} holds a run of another job: {changes}. Name a new run_dir; with "
-            "train.warm_start, it can start from this run's weights"
-        )
+        raise JobError(f"{job.run_dir} holds a run of another job: {changes}. {way_out(job)}")
 
 
 def other_rows(job: Job, earlier: Checkpoint, changed_files: str) -> JobError:
     unknown = "the files of data.train, valid or test have changed"
     changes = _changes(job, earlier, Affects.FILES, "data.") or changed_files or unknown
-    return JobError(
-        f"{job.run_dir} holds a run on other rows: {changes}. Name a new run_dir; "
-        "with train.warm_start, it can start from this run's weights"
-    )
+    return JobError(f"{job.run_dir} holds a run on other rows: {changes}. {way_out(job)}")
+
+
+def way_out(job: Job) -> str:
+    if job.train.update_from:
+        return "To do the day again, delete that folder and any runs after it, or name another"
+    return "Name a new run_dir; with train.warm_start, it can start from this run's weights"
 
 
 def check_warm_start(job: Job, source: Checkpoint) -> None:
@@ -42,8 +42,8 @@ def check_update(job: Job, source: Checkpoint) -> None:
     )
     if changes := _changes(without, source, Affects.ENCODING | Affects.MODEL):
         raise JobError(
-            f"{source.uri} is of another model: {changes}. An update can add features and change "
-            "how the model learns, but not the model or the features that it has"
+            f"{source.uri} is of another model: {changes}. An update can add or drop features "
+            "and change how the model learns, but not the model or the features that it has"
         )
     if list(job.features)[: len(old)] != list(old):
         raise JobError(f"features: {new[0]!r} is new, so it must come after the others")

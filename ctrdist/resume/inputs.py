@@ -10,6 +10,7 @@ from ctrdist.dataset.passes import Files
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.formats.files import Span, chunks
+from ctrdist.resume.compatibility import way_out
 from ctrdist.stored.formats import INPUTS
 
 _SPLITS = ("train", "valid")
@@ -58,6 +59,5 @@ def named(files: Sequence[storage.File]) -> str:
 def _refusal(job: Job, change: str) -> JobError:
     return JobError(
         f"{job.run_dir} holds a run on other rows: {change}. To go on with the files that it "
-        "began with, add checkpoint.same_files=true. To train on these, name a new run_dir; with "
-        "train.warm_start, it can start from this run's weights"
+        f"began with, add checkpoint.same_files=true. {way_out(job)}"
     )

@@ -1,0 +1,161 @@
+"""`updates.json`: a record of each run of a chain, which an update begins and its workers end."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrdist import storage
+from ctrdist.analysis.history import read_updates
+from ctrdist.checkpoint.stored import Checkpoint
+from ctrdist.config.features import fields_of
+from ctrdist.config.job import Job
+from ctrdist.console import Logger
+from ctrdist.daily import measures
+from ctrdist.daily.findings import Record
+from ctrdist.daily.handover import Handover, read_handover
+from ctrdist.daily.limits import REMEMBERED_DAYS
+from ctrdist.daily.source import run_of, source_of
+from ctrdist.dataset.prepare import Preparation
+from ctrdist.dataset.profile import Profile
+from ctrdist.dataset.shards import BEFORE, Prepared, shares_in
+from ctrdist.errors import JobError
+from ctrdist.features.vocabulary import Vocabulary, tables_in
+from ctrdist.metrics import by_task
+from ctrdist.resume import inputs
+from ctrdist.stored.formats import CHAIN, read_object
+from ctrdist.threads import REQUESTS, ahead
+
+_SAMPLED_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the workers of an update need."""
+
+    checkpoint: str
+    fresh_rows: dict[str, np.ndarray]
+    """For each table with a vocabulary, the sorted rows that new ids get."""
+    drops_a_feature: bool
+
+
+def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logger) -> Update:
+    """Adds this run to its record of the chain, unless it is `resumed`."""
+    job, earlier = preparation.job, preparation.earlier
+    assert earlier
+    source, fitted = source_of(str(job.train.update_from)), prepared.encoder(job).fitted
+    fresh, ids = {}, {}
+    for table in sorted(tables_in(fitted)):
+        old, new = (Vocabulary.of(own, table) for own in (earlier.encoder.fitted, fitted))
+        fresh[table] = rows = new.rows_gained_since(old)
+        lost = len(old.keys) + len(rows) - len(new.keys)
+        ids[table] = {"gained": len(rows), "lost": lost, "held": len(new.keys), "rows": new.size}
+    if not resumed:
+        chain = read_updates(run_of(source)) or [_first_record(source)]
+        record = {
+            "run": job.run_dir,
+            "parent": source.identity,
+            "rows": prepared.splits[BEFORE].rows,
+            "ids": ids,
+            "files": _marks_of_new(preparation.files["train"], chain, log),
+        }
+        record |= _of_the_rows(job, source, prepared, log)
+        _write(job.run_dir, [*_shortened(chain), record])
+    dropped = {name for name, feature in job.features.items() if feature.dropped}
+    known = {name for name, feature in source.origin.job.features.items() if feature.dropped}
+    return Update(source.uri, fresh, bool(dropped - known))
+
+
+def amend(run_dir: str, changes: Record) -> None:
+    """Changes the run's own record."""
+    *earlier, own = read_updates(run_dir)
+    _write(run_dir, [*earlier, own | changes])
+
+
+def _write(run_dir: str, chain: list[Record]) -> None:
+    CHAIN.write(f"{run_dir}/updates.json", {"runs": chain})
+
+
+def _shortened(chain: Sequence[Record]) -> list[Record]:
+    """Without what no check reads again."""
+    records = []
+    for age, record in enumerate(reversed(chain)):
+        unused = ("baseline",) if age < REMEMBERED_DAYS else ("baseline", "readings")
+        records.append({key: value for key, value in record.items() if key not in unused})
+    return records[::-1]
+
+
+def _of_the_rows(job: Job, source: Checkpoint, prepared: Prepared, log: Logger) -> Record:
+    """The readings that need no model."""
+    manifest, handover = prepared.manifest(), read_handover(run_of(source))
+    if "train" not in manifest["profiles"]:
+        return {}
+    profiles = {name: Profile.from_stored(own) for name, own in manifest["profiles"].items()}
+    today, old = profiles["train"], source.origin.job
+    _check_held_out(profiles, handover, log)
+    # The earlier model knows no value of a field that this update adds.
+    known = {
+        f.name for f in fields_of(old.features) if not (f.feature.dropped or f.feature.train_only)
+    }
+    known -= {field.name for field in fields_of(job.features) if field.feature.dropped}
+    shares = {name: own for name, own in shares_in(manifest, BEFORE).items() if name in known}
+    readings = measures.of_labels(job, today) | measures.of_size(today)
+    readings |= measures.of_repeats(today, handover.own if handover else None)
+    readings |= measures.of_shares(shares)
+    if handover:
+        last_update = handover.own if old.train.update_from else None
+        readings |= measures.of_novelty(today, handover.chain, last_update)
+    return {"checksum": today.checksum, "readings": readings}
+
+
+def _check_held_out(profiles: dict[str, Profile], handover: Handover | None, log: Logger) -> None:
+    trained = profiles["train"].sample
+    trained = trained.merged(handover.chain.sample) if handover else trained
+    if "valid" in profiles and profiles["valid"].sample.is_among(trained):
+        raise JobError(
+            "data.valid has rows that the chain trains on, so it can't tell whether the new model "
+            "is better; leave it out, and the update holds out some of its new rows"
+        )
+    if "test" in profiles and profiles["test"].sample.is_among(trained):
+        log("Warning: data.test has rows that the chain trains on, so its metrics are too good.")
+
+
+def _first_record(source: Checkpoint) -> Record:
+    """A first run's readings come from its own rows, and its model's from its validation rows."""
+    run, job = run_of(source), source.origin.job
+    files = inputs.recorded(run).get("train", ())
+    record: Record = {"run": run, "files": [_digest(repr(file).encode()) for file in files]}
+    if not (handover := read_handover(run)):
+        return record
+    readings = measures.of_labels(job, handover.own) | measures.of_repeats(handover.own, None)
+    readings |= measures.of_shares(handover.shares)
+    result = read_object(f"{run}/result.json") or {}
+    if result.get("valid"):
+        readings |= measures.of_model(job, handover.own, result["valid"])
+    elif sample := result.get("training_sample"):
+        aucs = zip(job.objectives, (own.get("auc") for own in by_task(sample)), strict=True)
+        record["training_auc"] = {objective.label: auc for objective, auc in aucs if auc}
+    return record | {"checksum": handover.own.checksum, "readings": readings}
+
+
+def _marks_of_new(files: Sequence[storage.File], chain: Sequence[Record], log: Logger) -> list[str]:
+    """Also warns of each file that the chain has had, which may be too few rows to stop a day."""
+    marks = list(ahead(_marks, files, REQUESTS))
+    for record in chain:
+        known = set(record["files"])
+        if again := [file for file, own in zip(files, marks, strict=True) if known & own]:
+            log(f"Warning: {record['run']} has already trained on {inputs.named(again)}.")
+    return sorted(set().union(*marks))
+
+
+def _marks(file: storage.File) -> set[str]:
+    """One mark from its name, size and time, and one from its two ends, which finds copies."""
+    with storage.Source(file.uri) as source:
+        starts = 0, max(file.size - _SAMPLED_BYTES, 0)
+        ends = b"".join(source.read_at(_SAMPLED_BYTES, start) for start in starts)
+    return {_digest(repr(file).encode()), _digest(b"%d " % file.size + ends)}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

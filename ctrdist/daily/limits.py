@@ -1,0 +1,84 @@
+"""How far a measure of a day may be from the days before it.
+
+A limit is `DEVIATIONS` standard deviations from the median of the recent days. The deviation pools
+those days' own spread with a prior one, which counts as one day, and adds what chance explains.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+DEVIATIONS = 4
+REMEMBERED_DAYS = 14
+
+
+class Reading(NamedTuple):
+    """One day's value of a measure. By chance alone, it varies by `noise` / √`rows`."""
+
+    value: float
+    rows: float
+    noise: float = 0.5
+
+
+class Past(NamedTuple):
+    reading: Reading
+    accepted: bool = False
+    """Whether it was past its limits, and taken all the same. It then starts a new normal."""
+
+
+class Limits(NamedTuple):
+    usual: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of measure. Its functions take the usual reading."""
+
+    spread: Callable[[Reading], float]
+    """The standard deviation between good days that is assumed until the chain shows its own."""
+    margin: Callable[[Reading], float]
+    """A change of less than this stops no day, however steady the chain has been."""
+    stops: Literal["rise", "fall", "both"]
+    fewest_days: int = 1
+    """With 0, a measure that has no past is usually 0."""
+    first_run_compares: bool = True
+    """If false, the first run's value is only a rough guide, used until an update has one."""
+
+
+def limits_of(kind: Kind, today: Reading, past: Sequence[Past]) -> Limits | None:
+    """None if the chain is too short to tell. `past` is oldest first."""
+    if len(past) < kind.fewest_days:
+        return None
+    past = past or [Past(today._replace(value=0))]
+    normals = _normals(past)
+    centres = [statistics.median(reading.value for reading in normal) for normal in normals]
+    usual = Reading(
+        centres[-1],
+        sum(reading.rows for reading in normals[-1]),
+        statistics.median(reading.noise for reading in normals[-1]),
+    )
+    squares = sum(
+        (reading.value - centre) ** 2
+        for normal, centre in zip(normals, centres, strict=True)
+        for reading in normal
+    )
+    between_days = (kind.spread(usual) ** 2 + squares) / (1 + len(past) - len(normals))
+    by_chance = usual.noise**2 * (1 / today.rows + 1 / usual.rows) + 1 / today.rows**2
+    margin = max(DEVIATIONS * math.sqrt(between_days + by_chance), kind.margin(usual))
+    # While the chain remembers an accepted change, it may go on or be undone, as a sale ends.
+    known = [*centres, *(day.reading.value for day in past if day.accepted)]
+    low = -math.inf if kind.stops == "rise" else min(known) - margin
+    high = math.inf if kind.stops == "fall" else max(known) + margin
+    return Limits(usual.value, low, high)
+
+
+def _normals(past: Sequence[Past]) -> list[list[Reading]]:
+    """Cuts the days before each accepted one."""
+    numbers = itertools.accumulate(int(day.accepted) for day in past)
+    groups = itertools.groupby(zip(numbers, past, strict=True), key=lambda pair: pair[0])
+    return [[day.reading for _, day in group] for _, group in groups]

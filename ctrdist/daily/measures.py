@@ -1,0 +1,202 @@
+"""What is measured of each day: its labels, its rows, its fields, and how the old model does."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ctrdist.config.job import Job
+from ctrdist.config.tasks import Objective
+from ctrdist.daily.limits import Kind, Reading
+from ctrdist.dataset.profile import Profile
+from ctrdist.dataset.row_sample import Estimate
+from ctrdist.features.shares import Shares
+from ctrdist.metrics import by_task
+
+_RARE = 8
+"""A bin is overfull if it holds this many times its past share. A weekday, at 7, is not."""
+_CONSTANT = 0.9
+
+
+@dataclass(frozen=True)
+class Measure:
+    kind: Kind
+    words: str
+    """With `{}` for the label or field that it is of."""
+    shown: Callable[[float], str] = lambda share: f"{min(max(share, 0), 1):.1%}"
+    of_the_model: bool = False
+
+
+def _fixed(value: float) -> Callable[[Reading], float]:
+    return lambda usual: value
+
+
+_SHARE = Kind(_fixed(0.05), _fixed(0.1), "both")
+MEASURES = {
+    "rate": Measure(
+        Kind(lambda usual: 0.1 * usual.noise**2, lambda usual: 0.25 * usual.noise**2, "both"),
+        "the rate of {}",
+        lambda rate: f"{100 * max(rate, 0):.3g}%",
+    ),
+    "mean": Measure(
+        Kind(lambda usual: 0.1 * usual.noise, lambda usual: 0.2 * usual.noise, "both"),
+        "the mean of {}",
+        "{:.4g}".format,
+    ),
+    "unlabelled": Measure(_SHARE, "the share of rows without {}"),
+    "auc": Measure(
+        Kind(
+            lambda usual: 0.002 + 0.1 * abs(usual.value - 0.5),
+            lambda usual: 0.01 + 0.1 * abs(usual.value - 0.5),
+            "fall",
+            first_run_compares=False,
+        ),
+        "the earlier model's AUC on {}",
+        "{:.3f}".format,
+        of_the_model=True,
+    ),
+    "calibration": Measure(
+        Kind(_fixed(0.1), _fixed(0.25), "rise", first_run_compares=False),
+        "the factor by which the earlier model's mean score misses the rate of {}",
+        lambda logarithm: f"{math.exp(logarithm):.2f}",
+        of_the_model=True,
+    ),
+    "explained": Measure(
+        Kind(
+            lambda usual: 0.01 + 0.15 * abs(usual.value),
+            lambda usual: 0.03 + 0.2 * abs(usual.value),
+            "fall",
+            first_run_compares=False,
+        ),
+        "the earlier model's R² on {}",
+        "{:.3f}".format,
+        of_the_model=True,
+    ),
+    "rows": Measure(
+        Kind(_fixed(0.3), _fixed(math.log(2.5)), "fall", fewest_days=3),
+        "the number of rows",
+        lambda logarithm: f"{math.exp(logarithm):,.0f}",
+    ),
+    "repeated": Measure(
+        Kind(_fixed(0.05), _fixed(0.1), "rise", first_run_compares=False),
+        "the share of rows that come more than once",
+    ),
+    "seen": Measure(
+        Kind(_fixed(0.05), _fixed(0.1), "rise", fewest_days=0),
+        "the share of rows that the chain has seen before, beyond chance,",
+    ),
+    "missing": Measure(_SHARE, "the share of rows in which {} is missing"),
+    # New ids are what an update is for, and a random split has fewer of them than a new day.
+    "unseen": Measure(
+        Kind(lambda usual: 0.18 * (1 - usual.value), _fixed(0.1), "rise", first_run_compares=False),
+        "the share of unseen values of {}",
+    ),
+    "unusual": Measure(
+        Kind(_fixed(0.12), _fixed(0.2), "rise", fewest_days=0),
+        "the share of the values of {} that were rare before",
+    ),
+    "shift": Measure(
+        Kind(_fixed(0.06), _fixed(0.15), "rise"),
+        "the change in the values of {} since the last update",
+    ),
+}
+Readings = dict[str, Reading]
+"""By `MEASURE/SUBJECT`, where the subject is a label, a field or empty."""
+
+
+def of_labels(job: Job, profile: Profile) -> Readings:
+    readings = {}
+    for objective, sums in zip(job.objectives, profile.labels, strict=True):
+        if job.tasks:
+            share = 1 - sums[0] / profile.rows
+            readings[f"unlabelled/{objective.label}"] = Reading(share, profile.rows)
+        if label := _label_reading(objective, sums):
+            readings[f"{'rate' if objective.binary else 'mean'}/{objective.label}"] = label
+    return readings
+
+
+def of_model(job: Job, profile: Profile, metrics: dict[str, Any]) -> Readings:
+    """`metrics` are a model's on rows like the profile's, which it has not trained on."""
+    readings = {}
+    for objective, sums, own in zip(job.objectives, profile.labels, by_task(metrics), strict=True):
+        if not (label := _label_reading(objective, sums)):
+            continue
+        rows, name = max(label.rows * own["rows"] / sums[0], 1), objective.label
+        if own.get("auc") is not None:
+            readings[f"auc/{name}"] = Reading(own["auc"], rows * label.noise**2, 12**-0.5)
+        if own.get("calibration"):
+            error = abs(math.log(own["calibration"]))
+            readings[f"calibration/{name}"] = Reading(error, max(rows * label.value, 1), 1)
+        if own.get("rmse") is not None and label.noise:
+            readings[f"explained/{name}"] = Reading(1 - (own["rmse"] / label.noise) ** 2, rows, 1)
+    return readings
+
+
+def of_shares(shares: Mapping[str, Shares]) -> Readings:
+    readings = {f"missing/{name}": Reading(own.missing, own.rows) for name, own in shares.items()}
+    for name, own in shares.items():
+        if own.unseen is not None:
+            readings[f"unseen/{name}"] = Reading(own.unseen, own.rows)
+    return readings
+
+
+def of_repeats(today: Profile, last: Profile | None) -> Readings:
+    """More rows repeat more by chance, so the growth that explains is taken off."""
+    repeated = today.sample.repeated()
+    if last and today.rows > last.rows:
+        by_growth = last.sample.repeated().value * (today.rows / last.rows - 1)
+        repeated = repeated._replace(value=max(repeated.value - by_growth, 0))
+    return {"repeated/": _of_estimate(repeated)}
+
+
+def of_size(today: Profile) -> Readings:
+    return {"rows/": Reading(math.log(today.rows), today.rows, 1)}
+
+
+def of_novelty(today: Profile, chain: Profile, last_update: Profile | None) -> Readings:
+    """`chain` is of all earlier rows. A first run may hold many days, so it is no `last_update`."""
+    readings = {"seen/": _of_estimate(today.sample.overlap(chain.sample))}
+    for name, counts in today.histograms.items():
+        last = last_update.histograms.get(name) if last_update else None
+        for measure, value in _changes(counts, chain.histograms.get(name), last):
+            readings[f"{measure}/{name}"] = Reading(value, float(counts.sum()))
+    return readings
+
+
+def _changes(
+    counts: np.ndarray, chain: np.ndarray | None, last: np.ndarray | None
+) -> Iterator[tuple[str, float]]:
+    if chain is None or not (counts.any() and chain.any()):
+        return
+    if last is not None and last.any() and _is_constant(counts) and _is_constant(last):
+        return  # it is one value a day, as a date is
+    shares = counts / counts.sum()
+    yield "unusual", float((shares - _RARE * (chain + 1) / chain.sum()).clip(0).sum())
+    if last is not None and last.any():
+        distance = np.abs(shares - last / last.sum()).sum() / 2
+        pooled = (counts + last) / (counts.sum() + last.sum())
+        variances = pooled * (1 - pooled) * (1 / counts.sum() + 1 / last.sum())
+        by_chance = np.sqrt(variances / (2 * np.pi)).sum()
+        yield "shift", float(max(distance - by_chance, 0))
+
+
+def _is_constant(counts: np.ndarray) -> bool:
+    return bool(counts.max() > _CONSTANT * counts.sum())
+
+
+def _label_reading(objective: Objective, sums: Sequence[float]) -> Reading | None:
+    """The mean label, over the number of unweighted rows that would be as precise."""
+    _, weight, weight_squares, labels, squares = map(float, sums)
+    if not weight:
+        return None
+    mean, rows = labels / weight, weight**2 / weight_squares
+    if objective.binary:
+        smoothed = (mean * rows + 0.5) / (rows + 1)
+        return Reading(mean, rows, math.sqrt(smoothed * (1 - smoothed)))
+    return Reading(mean, rows, math.sqrt(max(squares / weight - mean**2, 0)))
+
+
+def _of_estimate(share: Estimate) -> Reading:
+    return Reading(share.value, 0.25 / share.error**2)

@@ -1,0 +1,29 @@
+"""The rows that `data.split` holds out, kept as they were read. The next update trains on them."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctrdist import storage
+from ctrdist.formats.arrays import plain
+from ctrdist.formats.parse import Raw
+
+FOLDER = "held_out"
+
+
+def chosen_rows(raw: Raw, columns: Sequence[str], chosen: np.ndarray) -> pa.Table:
+    return pa.table({name: plain(raw.columns[name]).filter(chosen) for name in columns})
+
+
+def write_rows(uri: str, piece: str, tables: Sequence[pa.Table]) -> list[str]:
+    """Returns the names of the files. There are several if the input's files differ in type."""
+    names = []
+    for number, (_, alike) in enumerate(itertools.groupby(tables, lambda table: table.schema)):
+        names.append(f"{piece}-{number}.parquet")
+        content = pa.BufferOutputStream()
+        pq.write_table(pa.concat_tables(alike), content, write_page_checksum=True)
+        storage.write(f"{uri}/{FOLDER}/{names[-1]}", content.getvalue())
+    return names

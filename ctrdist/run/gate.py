@@ -1,0 +1,101 @@
+"""An update's two checks, as its workers make them: before it trains, and after.
+
+Every rank makes the same calls. Rank 0 decides, and all stop together.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from ctrdist import storage
+from ctrdist.analysis.history import read_updates
+from ctrdist.checkpoint.save import remove_all
+from ctrdist.console import Logger
+from ctrdist.daily import chain, findings, measures
+from ctrdist.daily.findings import Finding
+from ctrdist.daily.handover import read_handover
+from ctrdist.daily.limits import Reading
+from ctrdist.dataset.shards import BEFORE, BEFORE_VALID
+from ctrdist.errors import Rejected
+from ctrdist.run.evidence import Evidence, evidence_on
+from ctrdist.run.launch import Launch
+from ctrdist.train.loop import evaluate
+from ctrdist.train.step import Trainer
+
+_SHOWN_FINDINGS = 6
+
+
+def check_day(launch: Launch, trainer: Trainer, log: Logger) -> None:
+    """`trainer` holds the earlier model. Also records how that does on the held-out rows."""
+    job = launch.job
+    before = evaluate(trainer, launch.held_out(BEFORE, trainer.rank, trainer.world)).report()
+    baseline = None
+    if BEFORE_VALID in launch.prepared.splits:
+        baseline = _paired(evidence_on(launch, trainer, BEFORE_VALID))
+
+    def judge() -> list[Finding]:
+        assert launch.update
+        *earlier, own = read_updates(job.run_dir)
+        readings = {name: Reading(*x) for name, x in own.get("readings", {}).items()}
+        if handover := read_handover(job.run_dir):
+            readings = measures.of_model(job, handover.own, before) | readings
+        found = findings.of_day(readings, earlier) + findings.of_a_copy(own, earlier)
+        record: findings.Record = {
+            "before": before,
+            "baseline": baseline,
+            "readings": readings,
+            "findings": [],
+        }
+        chain.amend(job.run_dir, record | {"new_normal": [finding.measure for finding in found]})
+        if launch.update.drops_a_feature:
+            found = [f for f in found if not findings.is_explained_by_a_drop(f, readings)]
+        return found
+
+    _decide(launch, judge, "the new rows are unlike those before them", log)
+    if not baseline:
+        log("No rows are held out, so the new model is not compared with the earlier one.")
+
+
+def check_model(launch: Launch, valid: Evidence, log: Logger) -> None:
+    def judge() -> list[Finding]:
+        baseline = read_updates(launch.job.run_dir)[-1].get("baseline")
+        return findings.of_new_model(launch.job, baseline, _paired(valid)) if baseline else []
+
+    _decide(launch, judge, "the new model is worse than the earlier one", log)
+
+
+def _paired(evidence: Evidence) -> dict[str, Any]:
+    return {"metrics": evidence.metrics, "influences": evidence.influences}
+
+
+def _decide(launch: Launch, judge: Callable[[], list[Finding]], problem: str, log: Logger) -> None:
+    message = [""]
+    if dist.get_rank() == 0 and (found := judge()):
+        job, texts = launch.job, [finding.text for finding in found]
+        own = read_updates(job.run_dir)[-1]
+        accepted = job.train.accept or own.get("accepted", False)
+        recorded = list(dict.fromkeys([*own["findings"], *texts]))
+        chain.amend(job.run_dir, {"findings": recorded, "accepted": accepted})
+        if accepted:
+            log(f"Warning: accepted, though {problem}:{_listed(texts)}")
+        else:
+            message[0] = (
+                f"the update was stopped, because {problem}:{_listed(texts)}\n"
+                f"{job.train.update_from} is still the newest good run. Mend the rows and run this "
+                "again, or add --accept if the change is real"
+            )
+            storage.write_json(
+                f"{job.run_dir}/failed.json", {"stopped": True, "message": message[0]}
+            )
+            remove_all(job.run_dir)
+    dist.broadcast_object_list(message)
+    if message[0]:
+        raise Rejected(message[0])
+
+
+def _listed(texts: list[str]) -> str:
+    shown = texts[:_SHOWN_FINDINGS]
+    if more := len(texts) - len(shown):
+        shown.append(f"and {more} more, which `ctrdist report` lists")
+    return "".join(f"\n  - {text}" for text in shown)
