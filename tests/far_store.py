@@ -1,6 +1,7 @@
 """An S3 on loopback that is as slow to answer as a real one, and can be down.
 
-Its buckets are the sub-folders of a folder. It has S3's limits on parts and on a listing's page.
+Its buckets are the sub-folders of a folder. It has S3's limits on parts and on a listing's page,
+and its conditional writes.
 """
 
 import contextlib
@@ -29,6 +30,8 @@ class Request(NamedTuple):
 class FarStore(ThreadingHTTPServer):
     request_queue_size = 256
     least_part, most_parts, page = 5 * 2**20, 10_000, 1000
+    conditions = "kept"
+    """Or, as in some stores that speak S3, "ignored" or "refused"."""
 
     def __init__(self, folder, delay=0.02):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -38,6 +41,7 @@ class FarStore(ThreadingHTTPServer):
         self.requests, self.refused, self.bytes_sent, self.keys_listed = [], 0, 0, 0
         self.most_at_once = self._at_once = 0
         self._back_at, self._lock = 0, threading.Lock()
+        self.changing = threading.Lock()
         self.before = lambda request: None
         """Called before each answer. If it returns a status, the request fails with that."""
         self.environment = {
@@ -98,10 +102,26 @@ class _Handler(BaseHTTPRequestHandler):
                 self.fail(failure, {403: "AccessDenied"}.get(failure, "SlowDown"))
             elif not self.bucket.is_dir():
                 self.fail(404, "NoSuchBucket")
+            elif method in ("PUT", "DELETE") and "uploadId" not in self.query:
+                with self.server.changing:
+                    if refusal := self.failed_condition(key):
+                        self.fail(*refusal)
+                    else:
+                        getattr(self, method.lower())(key)
             else:
                 getattr(self, method.lower())(key)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
+
+    def failed_condition(self, key):
+        tag, must_be_new = self.headers.get("If-Match"), self.headers.get("If-None-Match") == "*"
+        if not (tag or must_be_new) or self.server.conditions == "ignored":
+            return None
+        if self.server.conditions == "refused":
+            return 501, "NotImplemented"
+        if not (path := self.bucket / key).is_file():
+            return (404, "NoSuchKey") if tag else None
+        return None if tag == _etag(path.stat()) else (412, "PreconditionFailed")
 
     def answer(self, status, body=b"", **headers):
         self.send_response(status)

@@ -15,6 +15,7 @@ import ray
 import ray.train
 from ray import cloudpickle
 
+from ctrdist import storage
 from ctrdist.config.job import Job
 from ctrdist.console import Logger
 from ctrdist.errors import JobError, RunError, Stopped, StoreError
@@ -64,6 +65,8 @@ def train_on_ray(
         earlier, asked, reminded = display.facts.get("started"), False, time.monotonic()
         while True:
             ended = wait([workers], status.poll_seconds(job.run_dir)).done
+            with contextlib.suppress(StoreError):
+                storage.check_fences(job.run_dir)
             display.refresh()
             on_status(display.facts)
             if ended:
@@ -100,7 +103,14 @@ def _trainer(launch: Launch, needs: Needs, callbacks: list[Any], scratch: str) -
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     resources, head = launch.job.resources, heads.unimportable(launch.job.model)
     assignment = worker.Assignment(launch, needs.device, needs.threads, head)
-    packed = cloudpickle.dumps(lambda: worker.run(assignment))
+    # The workers go on if this process stalls, so they look at the lease themselves.
+    fences = storage.fences_around(launch.job.run_dir)
+
+    def run() -> None:
+        with storage.fenced(fences):
+            worker.run(assignment)
+
+    packed = cloudpickle.dumps(run)
     least, most = resources.worker_range
     environment = {"OMP_NUM_THREADS": str(needs.threads)} | resources.env
     return RayTrainer(

@@ -44,12 +44,16 @@ class Status:
         return repeating(self._publish, poll_seconds(self.run_dir))
 
     def _publish(self) -> None:
-        with contextlib.suppress(OSError):  # if the store stays down, the next save reports it
+        try:
             if (facts := dict(self.facts)) != self._written:
                 storage.write_json(f"{self.run_dir}/status.json", facts, durable=False)
                 self._written = facts
             if storage.exists(f"{self.run_dir}/stop"):
                 self.stop_asked = True
+        except storage.Fenced:  # stopping starts a save, which ends all ranks with this cause
+            self.stop_asked = True
+        except OSError:  # if the store stays down, the next save reports it
+            pass
 
 
 class Display:

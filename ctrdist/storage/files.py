@@ -12,6 +12,7 @@ from pyarrow import fs
 
 from ctrdist.errors import StoreError
 from ctrdist.storage import s3
+from ctrdist.storage.fences import check_fences
 from ctrdist.storage.listing import File, descendants, stat
 from ctrdist.storage.places import is_local, real, resolve, store_errors
 from ctrdist.storage.source import Source
@@ -54,6 +55,7 @@ def writing(uri: str, durable: bool = True) -> Iterator[BinaryIO]:
                 yield upload  # type: ignore[misc]
                 upload.commit()
             return
+        check_fences(uri)
         system, path = resolve(real(uri))
         folder, name = os.path.split(path)
         draft = f"{folder}/.{name}.{uuid.uuid4().hex[:8]}"
@@ -61,7 +63,7 @@ def writing(uri: str, durable: bool = True) -> Iterator[BinaryIO]:
             if is_local(uri):
                 yield from _write_to_disk(draft, path, durable)
             else:
-                yield from _write_to_store(system, draft, path)
+                yield from _write_to_store(system, draft, path, uri)
         except BaseException:
             with contextlib.suppress(OSError):
                 system.delete_file(draft)
@@ -81,11 +83,12 @@ def _write_to_disk(draft: str, path: str, durable: bool) -> Iterator[BinaryIO]:
         os.close(entries)
 
 
-def _write_to_store(system: fs.FileSystem, draft: str, path: str) -> Iterator[BinaryIO]:
+def _write_to_store(system: fs.FileSystem, draft: str, path: str, uri: str) -> Iterator[BinaryIO]:
     if system.type_name not in ("gcs", "abfs"):  # which need no folders
         system.create_dir(os.path.dirname(path))
     with system.open_output_stream(draft, compression=None) as file:
         yield file
+    check_fences(uri)
     try:
         system.move(draft, path)
     except pa.ArrowNotImplementedError:  # Azure renames only in a hierarchical namespace
@@ -120,6 +123,7 @@ def remove(uri: str) -> None:
     """Deletes a file or a folder, if it is there."""
     system, path = resolve(uri)
     info = stat(uri)
+    check_fences(uri)
     with contextlib.suppress(FileNotFoundError), store_errors("delete", uri):
         if info.is_file:
             system.delete_file(path)

@@ -12,10 +12,11 @@ from pyarrow import fs
 
 from ctrdist.errors import JobError, StoreError
 from ctrdist.storage import s3
+from ctrdist.storage.fences import Fenced
 
 PERMANENT = {
     errno.EACCES, errno.EDQUOT, errno.EEXIST, errno.EFBIG, errno.EISDIR, errno.ELOOP,
-    errno.ENAMETOOLONG, errno.ENOSPC, errno.ENOTDIR, errno.EPERM, errno.EROFS,
+    errno.ENAMETOOLONG, errno.ENOSPC, errno.ENOTDIR, errno.ENOTSUP, errno.EPERM, errno.EROFS,
 }  # fmt: skip
 """Failures that trying again won't change."""
 
@@ -60,7 +61,7 @@ def store_errors(verb: str, uri: str) -> Iterator[None]:
     """Adds the file's name to an I/O error, and makes it a `StoreError` unless it is permanent."""
     try:
         yield
-    except (FileNotFoundError, StoreError):
+    except (FileNotFoundError, StoreError, Fenced):
         raise
     except OSError as error:
         kind = OSError if error.errno in PERMANENT else StoreError

@@ -18,6 +18,8 @@ from typing import Any
 
 from pyarrow import fs
 
+from ctrdist.storage.fences import check_fences
+
 PART_BYTES = 2**24
 PARTS_PER_SIZE = 1000
 """Parts then double in size, so that S3's 10,000 parts hold its largest object, of 5 TB."""
@@ -25,6 +27,9 @@ _PARTS_UNDER_WAY = 8
 _SETTINGS = ("ENDPOINT_URL", "REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 _PASSING = ("RequestTimeout", "BadDigest", "ExpiredToken", "OperationAborted")
 """Client errors after which the same request may succeed."""
+_WRITES = ("put_object", "create_multipart_upload", "complete_multipart_upload")
+_ERRNOS = {404: errno.ENOENT, 409: errno.EEXIST, 412: errno.EEXIST, 501: errno.ENOTSUP}
+"""409 and 412 answer a request whose condition failed, and 501 one that the store doesn't know."""
 _jitter = random.SystemRandom()
 
 
@@ -38,7 +43,23 @@ def file_system(bucket: str) -> fs.FileSystem:
 
 def read(uri: str) -> bytes:
     """In one request, so it is all of one version."""
-    return bytes(_request("get_object", uri)["Body"])
+    return read_tagged(uri)[0]
+
+
+def read_tagged(uri: str) -> tuple[bytes, str]:
+    """The content and its ETag."""
+    answer = _request("get_object", uri)
+    return bytes(answer["Body"]), answer["ETag"]
+
+
+def write_if(uri: str, tag: str | None, content: bytes) -> None:
+    """Writes only if the object has this ETag or, with None, does not exist."""
+    condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
+    _request_if(condition, "put_object", uri, Body=content)
+
+
+def remove_if(uri: str, tag: str) -> None:
+    _request_if({"IfMatch": tag}, "delete_object", uri)
 
 
 def entries(folder: str, prefix: str) -> Iterator[fs.FileInfo]:
@@ -123,6 +144,18 @@ class Upload(io.RawIOBase):
         self._held = bytearray()
 
 
+def _request_if(condition: dict[str, str], operation: str, uri: str, **options: Any) -> None:
+    """Does nothing if the condition fails. A store that refuses conditions is asked without."""
+    try:
+        _request(operation, uri, **condition, **options)
+    except OSError as error:
+        is_gone = error.errno == errno.ENOENT and "IfMatch" in condition
+        if error.errno == errno.ENOTSUP:
+            _request(operation, uri, **options)
+        elif error.errno != errno.EEXIST and not is_gone:
+            raise
+
+
 def _request(operation: str, uri: str, **options: Any) -> dict[str, Any]:
     """Reads any body in full, and fails with the OSError that a disk would give.
 
@@ -134,6 +167,8 @@ def _request(operation: str, uri: str, **options: Any) -> dict[str, Any]:
     for attempt in range(_attempts()):
         if attempt:
             time.sleep(min(2**attempt / 8, 15) * _jitter.uniform(0.5, 1))
+        if operation in _WRITES:  # before each try, as an outage may outlast a lease
+            check_fences(uri)
         try:
             method = getattr(_client(bucket, _attempts(), *_settings()), operation)
             answer = method(Bucket=bucket, **({"Key": key} if key else {}), **options)
@@ -143,8 +178,9 @@ def _request(operation: str, uri: str, **options: Any) -> dict[str, Any]:
         except ClientError as error:
             status, failure = error.response["ResponseMetadata"]["HTTPStatusCode"], str(error)
             code = error.response["Error"].get("Code")
-            if status < 500 and status != 429 and code not in _PASSING:
-                raise OSError(errno.ENOENT if status == 404 else errno.EPERM, failure) from None
+            may_pass = status == 429 or code in _PASSING or (status >= 500 and status != 501)
+            if not may_pass:
+                raise OSError(_ERRNOS.get(status, errno.EPERM), failure) from None
         except BotoCoreError as error:
             failure = str(error)
     raise OSError(errno.EIO, failure)

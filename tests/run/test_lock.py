@@ -4,12 +4,12 @@ import sys
 import pytest
 
 from ctrdist.errors import JobError
-from ctrdist.run import lock
+from ctrdist.run import lease, lock
 
 HOLDER = """
 import sys
-from ctrdist.run import lock
-lock.LEASE_SECONDS = 4
+from ctrdist.run import lease, lock
+lease.LEASE_SECONDS = 4
 with lock.locked(sys.argv[1], print):
     print("held", flush=True)
     sys.stdin.read()
@@ -18,7 +18,7 @@ with lock.locked(sys.argv[1], print):
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
 def test_a_live_run_is_refused_and_a_crashed_one_is_not(request, tmp_path, monkeypatch, store):
-    monkeypatch.setattr(lock, "LEASE_SECONDS", 4)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 4)
     run_dir = request.getfixturevalue("s3") if store == "s3" else str(tmp_path)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOLDER, run_dir], **pipes) as holder:
