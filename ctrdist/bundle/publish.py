@@ -5,11 +5,14 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from ctrdist import storage
 from ctrdist.bundle.format import DELTA_MANIFEST, MANIFEST, read_delta_manifest, read_manifest
-from ctrdist.errors import JobError
+from ctrdist.bundle.scratch import remove_dead, scratch_folder
+from ctrdist.errors import Damaged, JobError
 
 _OWN_NAME = re.compile(r"(head|encoder|table-\d+-\d+)\.safetensors")
 _READERS: dict[str, Callable[[str], Any]] = {
@@ -17,6 +20,10 @@ _READERS: dict[str, Callable[[str], Any]] = {
     DELTA_MANIFEST: read_delta_manifest,
 }
 _SEAL = re.compile(rb'\{\s*"version": \d+,\s*"sha256"')
+_UNFINISHED = ".unfinished-{manifest}"
+"""While files move, this file in the target lists the old and the new ones. After a kill, it tells
+the next export that they are no user's, though no manifest may list them."""
+_FILE_NAMES = TypeAdapter(list[Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")]])
 
 
 @contextlib.contextmanager
@@ -26,28 +33,41 @@ def publishing(target: str, manifest: str = MANIFEST) -> Iterator[str]:
     With a delta's `manifest`, the same holds for a delta.
     """
     old, target = _own_files(target, manifest), storage.real(target)
-    beside = None
     if storage.is_local(target):  # on the same file system, so that files move by renaming
-        os.makedirs(
-            beside := target if os.path.isdir(target) else os.path.dirname(target), exist_ok=True
-        )
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=beside) as scratch:
-        yield (draft := f"{scratch}/new")
-        new = _READERS[manifest](draft).files
-        for name in new.keys() - old:
-            if storage.exists(f"{target}/{name}"):
-                raise JobError(
-                    f"{target}/{name} is not the old bundle's, so it is kept; move it away"
-                )
-        _move(draft, target, list(new), manifest)
-    for name in old - new.keys():
+        remove_dead(target)
+        remove_dead(os.path.dirname(target))
+        parent = target if os.path.isdir(target) else os.path.dirname(target)
+    else:
+        parent = tempfile.gettempdir()
+        remove_dead(parent)
+    with scratch_folder(parent) as scratch:
+        draft = f"{scratch}/new"
+        yield draft
+        new = set(_READERS[manifest](draft).files)
+        if storage.is_local(target) and not os.path.isdir(target):
+            os.rename(draft, target)
+        else:
+            _replace_files(draft, target, old, new, manifest)
+
+
+def _replace_files(draft: str, target: str, old: set[str], new: set[str], manifest: str) -> None:
+    """The manifest moves last. Until then, its checksums keep a mix of files from being served."""
+    taken = [name for name in sorted(new - old) if storage.exists(f"{target}/{name}")]
+    if taken:
+        raise JobError(f"{target}/{taken[0]} is not the old bundle's, so it is kept; move it away")
+    unfinished = _UNFINISHED.format(manifest=manifest)
+    storage.write_json(f"{draft}/{unfinished}", sorted(old | new))
+    for names in ([unfinished], sorted(new), [manifest]):
+        _move(draft, target, names)
+    for name in old - new:
         storage.remove(f"{target}/{name}")
     if any(name.startswith("onnx/") for name in old) and not storage.children(f"{target}/onnx"):
         storage.remove(f"{target}/onnx")
+    storage.remove(f"{target}/{unfinished}")
 
 
 def _own_files(target: str, manifest: str) -> set[str]:
-    """The files of the bundle at `target`, without its manifest."""
+    """The files of the bundle at `target` and of an unfinished export, without the manifest."""
     if not storage.exists(target):
         return set()
     foreign = JobError(
@@ -55,12 +75,13 @@ def _own_files(target: str, manifest: str) -> set[str]:
     )
     if not storage.is_folder(target):
         raise foreign
-    # By name too, as an export that was cut short leaves files that no manifest lists.
-    own = {name for name in storage.children(target) if _OWN_NAME.fullmatch(name)}
+    unfinished = _unfinished_files(target, manifest)
     if not storage.exists(f"{target}/{manifest}"):
-        if storage.find(target):
+        if not unfinished and storage.find(target):
             raise foreign
-        return set()
+        return unfinished
+    # By name too, as a damaged manifest lists nothing.
+    own = unfinished | {name for name in storage.children(target) if _OWN_NAME.fullmatch(name)}
     try:
         return own | set(_READERS[manifest](target).files)
     except JobError:
@@ -69,16 +90,20 @@ def _own_files(target: str, manifest: str) -> set[str]:
         return own
 
 
-def _move(draft: str, target: str, names: list[str], manifest: str) -> None:
-    """The manifest moves last. Until then, its checksums keep a mix of files from being served."""
+def _unfinished_files(target: str, manifest: str) -> set[str]:
+    uri = f"{target}/{_UNFINISHED.format(manifest=manifest)}"
+    try:
+        return set(_FILE_NAMES.validate_json(storage.read(uri)))
+    except FileNotFoundError:
+        return set()
+    except ValidationError:
+        raise Damaged(f"{uri} is damaged; delete it, or name another place") from None
+
+
+def _move(draft: str, target: str, names: list[str]) -> None:
     if not storage.is_local(target):
-        content = storage.read(f"{draft}/{manifest}")
-        storage.remove(f"{draft}/{manifest}")
-        storage.copy(draft, target)
-        storage.write(f"{target}/{manifest}", content)
-    elif os.path.isdir(target):
-        for name in (*names, manifest):
-            os.makedirs(os.path.dirname(f"{target}/{name}"), exist_ok=True)
-            os.replace(f"{draft}/{name}", f"{target}/{name}")
-    else:
-        os.rename(draft, target)
+        storage.copy(draft, target, names)
+        return
+    for name in names:
+        os.makedirs(os.path.dirname(f"{target}/{name}"), exist_ok=True)
+        os.replace(f"{draft}/{name}", f"{target}/{name}")
