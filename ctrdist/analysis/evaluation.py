@@ -1,6 +1,6 @@
 """A bundle's metrics on labelled rows: overall, per group, per slice, and field importance."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,21 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from ctrdist.analysis.labelled import Labelled, read_labelled
 from ctrdist.config.job import Job
-from ctrdist.dataset.examples import read_examples, wanted_columns
 from ctrdist.errors import JobError
-from ctrdist.features import cells
 from ctrdist.features.encoder import crossed_ids
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.layout import label_columns
 from ctrdist.formats.arrays import printable
-from ctrdist.formats.files import Chunk
-from ctrdist.formats.frames import IN_MEMORY, Rows, chunks_in, paths_in
-from ctrdist.formats.parse import BadRow, parse
+from ctrdist.formats.frames import Rows
 from ctrdist.metrics import JobMetrics, Metrics, by_task
 from ctrdist.serve.drift import Drift
 from ctrdist.serve.predictor import Predictor
-from ctrdist.threads import ahead
 
 MAX_SLICES = 50
 IMPORTANCE_ROWS = 100_000
@@ -41,10 +37,11 @@ def evaluate_on(
     labels = dict(zip(label_columns(job), job.objectives, strict=True))
     if group_by and not any(objective.binary for objective in job.objectives):
         raise JobError("--group-by gives an AUC, which a regression has none of; try --slice")
-    metrics, kept, sample, bad = JobMetrics(job), [], list[pa.Table](), list[BadRow]()
-    random, count = np.random.default_rng(0), 0
-    for rows in _labelled_rows(predictor, labelled, columns, bad, drift):
-        rows, count = _with_logits(predictor, rows), count + len(rows)
+    metrics, kept, sample = JobMetrics(job), [], list[pa.Table]()
+    random, bad_rows = np.random.default_rng(0), 0
+    for part in read_labelled(predictor, labelled, columns, drift):
+        rows = _with_logits(predictor, _good_rows(part, labels))
+        bad_rows += len(part.bad)
         metrics.add(*_outcomes(rows, job))
         if columns:
             outcomes = [*labels, *(f"logit of {label}" for label in labels), "weight"]
@@ -54,11 +51,7 @@ def evaluate_on(
                 [*sample, rows.append_column("draw", [random.random(len(rows))])]
             )
             sample = [drawn.take(np.argsort(drawn["draw"])[:IMPORTANCE_ROWS])]
-    if len(bad) > job.data.max_bad_share * (len(bad) + count):
-        raise JobError(f"more rows are bad than data.max_bad_share allows; the first: {bad[0]}")
-    if not count:
-        raise JobError(f"{(paths_in(labelled) or [IN_MEMORY])[0]} has no rows")
-    found = metrics.report(_with_interval) | ({"bad_rows": len(bad)} if bad else {})
+    found = metrics.report(_with_interval) | ({"bad_rows": bad_rows} if bad_rows else {})
     for (label, objective), own in zip(labels.items(), by_task(found), strict=True):
         if group_by and objective.binary:
             gauc = group_auc(pa.concat_tables(kept), f":{group_by}", label)
@@ -98,28 +91,12 @@ def group_auc(rows: pa.Table, column: str, label: str = "label") -> dict[str, An
     return {"auc": float(np.average(aucs, weights=sizes)), "groups": int(used.sum())}
 
 
-def _labelled_rows(
-    predictor: Predictor, rows: Rows, columns: Sequence[str], bad: list[BadRow], drift: Drift
-) -> Iterator[pa.Table]:
-    """Encoded rows with their labels, `weight`, and the text of each of `columns` as `:NAME`."""
-    encoder, data = predictor.encoder, predictor.job.data
-    wanted = list(dict.fromkeys([*wanted_columns(encoder, "test"), *columns]))
-
-    def encode(chunk: Chunk) -> pa.Table:
-        examples = read_examples(parse(chunk, wanted, data.label), encoder)
-        raw, weights = examples.raw, examples.weights
-        table = predictor.encoded(raw, examples.values, drift)
-        more = examples.label_columns(encoder)
-        more["weight"] = np.ones(len(raw.lines), np.float32) if weights is None else weights
-        more |= {
-            f":{c}": printable(cells.texts(cells.cells(raw, c))).fill_null("") for c in columns
-        }
-        if not data.max_bad_share:
-            raw.refuse_bad_rows()
-        bad.extend(raw.bad)
-        return pa.table(dict(zip(table.column_names, table, strict=True)) | more).filter(raw.good)
-
-    return ahead(encode, chunks_in(rows, data, wanted))
+def _good_rows(part: Labelled, labels: Iterable[str]) -> pa.Table:
+    """Encoded rows with their labels, `weight`, and the text of each other column as `:NAME`."""
+    columns = dict(zip(part.encoded.column_names, part.encoded, strict=True))
+    columns |= dict(zip(labels, part.labels, strict=True)) | {"weight": part.weights}
+    columns |= {f":{name}": printable(texts).fill_null("") for name, texts in part.texts.items()}
+    return pa.table(columns).filter(part.good)
 
 
 def _with_logits(predictor: Predictor, rows: pa.Table) -> pa.Table:

@@ -12,14 +12,28 @@ METRICS = {
 }
 
 
+def is_clearly_worse(metric: str, interval: Sequence[float]) -> bool:
+    """Whether b is, by the interval of b's value minus a's."""
+    low, high = interval
+    return high < 0 if metric == "auc" else low > 0
+
+
 def verdict(a: str, b: str, metric: str, difference: float, interval: Sequence[float]) -> str:
     """`difference` is b's value minus a's. The sentence has no full stop."""
+    low, high = interval
+    if low == high == 0:
+        return f"{a} and {b} have the same {METRICS[metric]} on these rows"
+    if low <= 0 <= high:
+        standing = "not clearly better or worse"
+    else:
+        standing = "worse" if is_clearly_worse(metric, interval) else "better"
+    return f"{b} is {standing} than {a}: {evidence(metric, difference, interval)}"
+
+
+def evidence(metric: str, difference: float, interval: Sequence[float]) -> str:
     name, (low, high) = METRICS[metric], interval
     if low == high == 0:
-        return f"{a} and {b} have the same {name} on these rows"
+        return f"its {name} is the same"
     digits = max(4, 1 - math.floor(math.log10(max(-low, high))))
     figures = f"{difference:+.{digits}f} (95% interval {low:+.{digits}f} to {high:+.{digits}f})"
-    if low <= 0 <= high:
-        return f"{b} is not clearly better or worse than {a}: its {name} differs by {figures}"
-    better = (difference > 0) == (metric == "auc")
-    return f"{b} is {'better' if better else 'worse'} than {a}: its {name} differs by {figures}"
+    return f"its {name} differs by {figures}"

@@ -4,9 +4,11 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 from ctrdist import api
+from ctrdist.analysis.comparison import compare
 from ctrdist.analysis.runs import read_runs
 from ctrdist.errors import JobError
 from ctrdist.export import Predictor
@@ -70,9 +72,14 @@ def test_the_command_ends_with_the_verdict_and_finds_nothing_between_equals(pair
         assert status == 0 and list(found)[-1] == "verdict"
         return found
 
-    assert compared("a", "b")["verdict"].startswith("B is better than A: its AUC differs by +0.0")
-    assert compared("b", "a")["verdict"].startswith("B is worse than A")
-    same = compared("a", "run_a")
+    better, worse, same = compared("a", "b"), compared("b", "a"), compared("a", "run_a")
+    assert better["verdict"].startswith("B is better than A: its AUC differs by +0.0")
+    assert worse["verdict"].startswith("B is worse than A: its AUC differs by -0.0")
+    assert [sentence.partition(" differs")[0] for sentence in worse["worse"]] == [
+        "B is worse than A: its AUC",
+        "B is worse than A: its log loss",
+    ]
+    assert better["worse"] == same["worse"] == []
     for name in ("auc", "logloss", "calibration"):
         assert (same[name]["difference"], same[name]["interval"]) == (0, [0, 0])
 
@@ -108,6 +115,15 @@ def test_each_task_is_compared_and_calibrated(tmp_path, pair):
         )
     with pytest.raises(JobError, match="can't be compared"):
         api.compare(pair / "a", tmp_path / "b", data)
+
+
+def test_a_later_task_that_is_worse_is_named(tmp_path):
+    api.train(job := ranker_job(tmp_path, {"train.epochs": 2}))
+    api.export(job.run_dir, tmp_path / "bundle")
+    a, b = Predictor(tmp_path / "bundle"), Predictor(tmp_path / "bundle")
+    b.network.calibration = torch.tensor([[1.0, 1, 1], [0, 0, 50]])
+    (worse,) = compare(a, b, [str(tmp_path / "valid.csv")], None)["worse"]
+    assert worse.startswith("For seconds, B is worse than A: its RMSE differs by +")
 
 
 def test_rows_of_one_label_give_no_verdict_and_no_calibration(pair, tmp_path):
