@@ -159,14 +159,22 @@ def evaluate(
     return found
 
 
-def compare(a: Place, b: Place, data: Places, group_by: str | None = None) -> dict[str, Any]:
-    """Tests whether model B is better than model A, on the same labelled rows."""
+def compare(
+    a: Place, b: Place, data: Places, group_by: str | None = None, fail_if_worse: bool = False
+) -> dict[str, Any]:
+    """Tests whether model B is better than model A, on the same labelled rows.
+
+    With `fail_if_worse`, it raises `JobError` if B is clearly worse.
+    """
     from ctrdist.analysis import comparison
     from ctrdist.bundle.write import as_bundle
     from ctrdist.serve.predictor import Predictor
 
     with as_bundle(storage.absolute(a), log) as one, as_bundle(storage.absolute(b), log) as other:
-        return comparison.compare(Predictor(one), Predictor(other), _places(data), group_by)
+        found = comparison.compare(Predictor(one), Predictor(other), _places(data), group_by)
+    if fail_if_worse and found["worse"]:
+        raise JobError(" ".join(found["worse"]))
+    return found
 
 
 def export(
@@ -180,17 +188,24 @@ def export(
 ) -> int:
     """Exports a run's checkpoint as a bundle for serving. Returns its size in bytes.
 
-    With `since`, an earlier bundle, it writes a delta in that bundle's `dtype`, for `patch`.
+    With `since`, an earlier bundle, it writes a delta for `patch`, with that bundle's `dtype` and
+    calibration.
     With `calibrate`, held-out rows, the scores are corrected to match those rows' labels.
     """
     from ctrdist.analysis.calibration import fit_calibration
     from ctrdist.bundle.delta import write_delta
     from ctrdist.bundle.write import write_bundle
+    from ctrdist.daily.calibration import carried_calibration, check_not_trained_on
 
     source, target = storage.absolute(run), outputs.place_for(bundle, overwrite)
-    fit = functools.partial(fit_calibration, files=_places(calibrate)) if calibrate else None
+    fit = None
+    if calibrate:
+        check_not_trained_on(source, _places(calibrate))
+        fit = functools.partial(fit_calibration, files=_places(calibrate))
     if since:
-        return write_delta(source, target, storage.absolute(since), dtype, onnx, log, fit)
+        base = storage.absolute(since)
+        carried = None if calibrate else carried_calibration(source, base, log)
+        return write_delta(source, target, base, dtype, onnx, log, fit, carried)
     return write_bundle(source, target, dtype or "fp32", onnx, log, fit)
 
 

@@ -142,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--importance", action="store_true", help="add each field's permutation importance")
     add = command(api.compare, lambda found: json.dumps(found, indent=1), "a", "b", "data")
     add("--group-by", metavar="COLUMN", help="treat this column's groups as the independent units")
+    add("--fail-if-worse", action="store_true", help="exit with 2 if B is clearly worse")
 
     add = command(api.export, _size, "run", "bundle")
     add(

@@ -14,6 +14,7 @@ from torch import nn
 from ctrdist import api, driver, storage
 from ctrdist.analysis.evaluation import evaluate_on
 from ctrdist.bundle.format import is_bundle, read_manifest
+from ctrdist.bundle.portable import model_files, write_files
 from ctrdist.bundle.write import as_bundle
 from ctrdist.checkpoint.load import use_outcome
 from ctrdist.config.job import Job
@@ -22,7 +23,6 @@ from ctrdist.console import discard, log
 from ctrdist.errors import JobError
 from ctrdist.formats.frames import Rows
 from ctrdist.model import heads
-from ctrdist.resume.settings import settled
 from ctrdist.serve.drift import Drift
 from ctrdist.serve.predictor import Predictor, Scores
 from ctrdist.suggest.complete import complete_job
@@ -71,17 +71,14 @@ def fit(
     splits = {"train": train, "valid": valid, "test": test}
     complete = complete_job(tree, {k: v for k, v in splits.items() if v is not None}, labels, log)
     with head_path(complete, job):
-        driver.train(complete, log, on_signals=False, callbacks=callbacks, hold_out=True)
-        return TrainedModel(folder, settled(complete, hold_out=True).job, scratch)
+        driver.train(complete, log, on_signals=False, callbacks=callbacks)
+        return TrainedModel(folder, _job_in(folder), scratch)
 
 
 def load(path: Path, *, head: type[nn.Module] | None = None) -> "TrainedModel":
     """Opens a bundle or a run folder. `head` stands in for a class that can't be imported."""
     uri = storage.absolute(path)
-    if is_bundle(uri):
-        job = read_manifest(uri).job
-    else:
-        job = use_outcome(uri, lambda checkpoint: checkpoint.origin.job, discard)
+    job = _job_in(uri)
     if head and not job.model.head:
         raise JobError(f"{uri} holds the built-in model {job.model.name}, so it takes no head")
     if head:
@@ -89,6 +86,12 @@ def load(path: Path, *, head: type[nn.Module] | None = None) -> "TrainedModel":
     model = TrainedModel(uri, job)
     model.predictor  # noqa: B018, so that damage shows now, and the files may be replaced later
     return model
+
+
+def _job_in(uri: str) -> Job:
+    if is_bundle(uri):
+        return read_manifest(uri).job
+    return use_outcome(uri, lambda checkpoint: checkpoint.origin.job, discard)
 
 
 class TrainedModel:
@@ -153,6 +156,19 @@ class TrainedModel:
         self._use_own_head()
         with as_bundle(self.path, log) as bundle:
             return Predictor(bundle)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the weights, as the model's folder may be temporary or out of reach."""
+        opened = self.predictor.manifest if is_bundle(self.path) else None
+        head = self._head if self.job.model.head else None
+        return {"files": model_files(self.path, opened), "head": head}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        scratch = tempfile.TemporaryDirectory("-ctrdist")
+        write_files(scratch.name, state["files"])
+        if (job := _job_in(scratch.name)).model.head:
+            heads.register(state["head"], job.model.head)
+        TrainedModel.__init__(self, scratch.name, job, scratch)
 
     def __repr__(self) -> str:
         name, metric = self.job.model.head or self.job.model.name, self.job.metric

@@ -11,7 +11,6 @@ import torch
 from ctrdist.analysis.labelled import Labelled, read_labelled
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
-from ctrdist.features.encoder import crossed_ids
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.layout import label_columns
 from ctrdist.formats.arrays import printable
@@ -154,7 +153,7 @@ def _importance(predictor: Predictor, rows: pa.Table) -> dict[str, dict[str, Any
                 parts := cross.feature.columns or ()
             ):
                 ids = {name: mixed[place[name]].to_numpy() for name in parts}
-                mixed[place[cross.name]] = crossed_ids(cross, ids)
+                mixed[place[cross.name]] = predictor.encoder.crossed_ids(cross, ids)
         found[field.name] = _worsening(
             whole, _metrics_of(_with_logits(predictor, pa.table(mixed)), job)
         )

@@ -28,6 +28,7 @@ def is_page(source: storage.Source) -> bool:
 def page(run_dirs: Sequence[str]) -> str:
     runs = read_runs(run_dirs)
     sections = {
+        "Checks of the updates": _findings(runs),
         "Results": _results(runs),
         "Updates": _updates(runs),
         "Learning": _learning(runs),
@@ -66,7 +67,8 @@ def _results(runs: Sequence[Run]) -> Iterator[str]:
                 found[f"{title} rows"] = f"set {sets[split][run.name]}"
         found |= {"GAUC": run.evaluation["gauc"]["auc"]} if "gauc" in run.evaluation else {}
         speed = run.result.get("rows_per_second")
-        found["Rows trained"] = run.result.get("rows_trained", "not finished")
+        unfinished = "stopped" if run.stopped_for else "not finished"
+        found["Rows trained"] = run.result.get("rows_trained", unfinished)
         return found | ({"Rows/s": round(speed)} if speed else {})
 
     yield table(map(facts, runs))
@@ -79,6 +81,19 @@ def _results(runs: Sequence[Run]) -> Iterator[str]:
 def _named_tasks(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Each task's part, by the words that its titles begin with."""
     return {f"{name} ": own for name, own in report.get("tasks", {}).items()} or {"": report}
+
+
+def _findings(runs: Sequence[Run]) -> Iterator[str]:
+    records = {record["run"]: record for run in runs for record in run.updates}
+    yield table(
+        {
+            "Run": run,
+            "Outcome": "accepted" if record.get("accepted") else "stopped",
+            "Finding": text,
+        }
+        for run, record in records.items()
+        for text in record.get("findings", ())
+    )
 
 
 def _updates(runs: Sequence[Run]) -> Iterator[str]:

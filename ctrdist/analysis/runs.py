@@ -33,6 +33,12 @@ class Run:
     evaluation: dict[str, Any]
     updates: list[dict[str, Any]]
 
+    @property
+    def stopped_for(self) -> list[str]:
+        """What an update's checks found, if they stopped it."""
+        own = self.updates[-1] if self.updates else {}
+        return [] if own.get("accepted") else list(own.get("findings", ()))
+
     def value(self, split: str) -> float | None:
         """The job's metric."""
         return (self.result.get(split) or {}).get(self.job.metric)
@@ -80,7 +86,14 @@ def row_sets(runs: Sequence[Run], split: str) -> dict[str, int]:
 
 
 def conclusion(runs: Sequence[Run]) -> list[str]:
-    """A headline and its details. Only validation rows decide, so the test rows stay unused."""
+    """A headline and its details."""
+    stopped = [f"{run.name} was stopped: {run.stopped_for[0]}." for run in runs if run.stopped_for]
+    others = [run for run in runs if not run.stopped_for]
+    return stopped + (_ranking(others) if others else [])
+
+
+def _ranking(runs: Sequence[Run]) -> list[str]:
+    """Only validation rows decide, so the test rows stay unused."""
     scored = [run for run in runs if run.value("valid") is not None]
     left_out = [f"{run.name} has no validation result." for run in runs if run not in scored]
     if not scored:
@@ -102,7 +115,8 @@ def conclusion(runs: Sequence[Run]) -> list[str]:
     best, *others = sorted(scored, key=lambda run: run.value("valid") or 0, reverse=metric == "auc")
     figure = f"validation {METRICS[metric]} of {with_interval(best, 'valid')}"
     if not others:
-        return [f"{best.name} has a {figure}.", *left_out]
+        before = [_freshness(best)] if best.result.get("before") else []
+        return [f"{best.name} has a {figure}.", *before, *left_out]
     tests = [_paired(other, best, metric) for other in others]
     lead = "is the best run" if all(clear for clear, _ in tests) else "leads, but not clearly"
     return [f"{best.name} {lead}, with a {figure}.", *(text for _, text in tests), *left_out]

@@ -35,14 +35,19 @@ def write_delta(
     onnx: bool,
     log: Logger,
     calibrate: Callable[[str], stored.Calibration] | None,
+    carried: stored.Calibration | None = None,
 ) -> int:
-    """Returns the delta's bytes. With `onnx`, the patched bundle will have an ONNX model."""
+    """Returns the delta's bytes. With `onnx`, the patched bundle will have an ONNX model.
+
+    Unless it is to `calibrate`, that bundle gets the `carried` calibration.
+    """
     base = stored.read_manifest(since)
     if dtype not in (None, base.dtype):
         raise JobError(f"{since} is in {base.dtype}, so a delta from it can't be in {dtype}")
 
     def write(checkpoint: Checkpoint) -> int:
         manifest, files = manifest_of(run, checkpoint, base.dtype), {}
+        manifest.calibration = carried
         if calibrate:
             with as_bundle(checkpoint.uri, log, base.dtype) as whole:
                 manifest.calibration = calibrate(whole)

@@ -4,7 +4,6 @@ A limit is `DEVIATIONS` standard deviations from the median of the recent days. 
 those days' own spread with a prior one, which counts as one day, and adds what chance explains.
 """
 
-import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -56,7 +55,7 @@ def limits_of(kind: Kind, today: Reading, past: Sequence[Past]) -> Limits | None
         return None
     past = past or [Past(today._replace(value=0))]
     normals = _normals(past)
-    centres = [statistics.median(reading.value for reading in normal) for normal in normals]
+    centres = list(map(_centre, normals))
     usual = Reading(
         centres[-1],
         sum(reading.rows for reading in normals[-1]),
@@ -78,7 +77,17 @@ def limits_of(kind: Kind, today: Reading, past: Sequence[Past]) -> Limits | None
 
 
 def _normals(past: Sequence[Past]) -> list[list[Reading]]:
-    """Cuts the days before each accepted one."""
-    numbers = itertools.accumulate(int(day.accepted) for day in past)
-    groups = itertools.groupby(zip(numbers, past, strict=True), key=lambda pair: pair[0])
-    return [[day.reading for _, day in group] for _, group in groups]
+    """An accepted day starts a group, and any other joins the nearest. The newest day's is last."""
+    normals: list[list[Reading]] = []
+    for reading, accepted in past:
+        if accepted or not normals:
+            normals.append([])
+        else:
+            distances = [abs(_centre(normal) - reading.value) for normal in normals]
+            normals.append(normals.pop(distances.index(min(distances))))
+        normals[-1].append(reading)
+    return normals
+
+
+def _centre(readings: Sequence[Reading]) -> float:
+    return statistics.median(reading.value for reading in readings)

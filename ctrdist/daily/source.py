@@ -61,12 +61,13 @@ def earlier_of(job: Job, log: Logger) -> growth.Earlier:
 
 
 def start_again_if_mended(job: Job, log: Logger) -> None:
-    """An unfinished update whose files have changed has learned from rows that are gone."""
+    """An unfinished update can't resume if its model broke, or its rows have changed."""
     began_with = inputs.recorded(job.run_dir).get("train")
-    if not began_with or job.checkpoint.same_files or storage.exists(f"{job.run_dir}/result.json"):
+    if not any(committed(job.run_dir)) or storage.exists(f"{job.run_dir}/result.json"):
         return
-    if any(committed(job.run_dir)) and began_with != find_files(job.data.train):
-        log(f"The rows of {job.run_dir} have changed, so it starts again.")
+    changed = not job.checkpoint.same_files and began_with != find_files(job.data.train)
+    if changed or storage.exists(f"{job.run_dir}/failed.json"):
+        log(f"{job.run_dir} {'has other rows now' if changed else 'failed'}, so it starts again.")
         remove_all(job.run_dir)
 
 

@@ -1,0 +1,54 @@
+"""Which rows a run may be calibrated on, and how a calibration passes along a chain."""
+
+from collections.abc import Sequence
+
+from ctrdist.analysis.history import read_updates
+from ctrdist.bundle.format import Calibration, read_manifest
+from ctrdist.checkpoint.load import use_outcome
+from ctrdist.console import Logger, discard
+from ctrdist.daily.handover import read_handover
+from ctrdist.daily.source import run_of
+from ctrdist.dataset.examples import read_examples, wanted_columns
+from ctrdist.dataset.row_sample import RowSample, row_hashes
+from ctrdist.errors import JobError
+from ctrdist.features.encoder import Encoder
+from ctrdist.formats.frames import chunks_in
+from ctrdist.formats.parse import parse
+
+
+def check_not_trained_on(run: str, files: Sequence[str]) -> None:
+    """A model is too sure of its training rows, so a correction from them would be too bold."""
+    checkpoint = use_outcome(run, lambda found: found, discard)
+    if not (handover := read_handover(run_of(checkpoint))):
+        return
+    job = checkpoint.origin.job
+    data = job.data.model_copy(update={"weight": None})
+    encoder, sample = Encoder(job.model_copy(update={"data": data}), {}), RowSample()
+    wanted = wanted_columns(encoder, "test")
+    for chunk in chunks_in(files, data, wanted):
+        examples = read_examples(parse(chunk, wanted, data.label), encoder)
+        sample = sample.with_rows(row_hashes(encoder, examples)[examples.raw.good])
+    if sample.is_among(handover.trained):
+        raise JobError(
+            f"--calibrate: {run} has trained on rows of {files[0]}; name rows that it has not seen"
+        )
+
+
+def carried_calibration(run: str, since: str, log: Logger) -> Calibration | None:
+    """That of the bundle `since`, which holds for the later models of its own chain."""
+    base = read_manifest(since)
+    if not base.calibration:
+        return None
+    checkpoint = use_outcome(run, lambda found: found, discard)
+    chain = read_updates(run_of(checkpoint)) or [{"run": checkpoint.origin.job.run_dir}]
+    runs = [record["run"] for record in chain]
+    if base.job.run_dir not in runs:
+        raise JobError(
+            f"{since} is calibrated, but {run} is no update of its model, so that calibration "
+            "doesn't fit; add --calibrate, or export without --since"
+        )
+    later = chain[runs.index(base.job.run_dir) + 1 :]
+    if any(record.get("accepted") for record in later):
+        log(f"Warning: a change was accepted since {since} was calibrated; consider --calibrate.")
+    log(f"Keeping the calibration of {since}.")
+    return base.calibration
