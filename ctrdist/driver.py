@@ -92,16 +92,9 @@ def prepare(job: Job, log: Logger) -> Prepared:
 
 
 def train(
-    job: Job,
-    log: Logger,
-    on_signals: bool = True,
-    callbacks: Sequence[Any] = (),
-    hold_out: bool = False,
+    job: Job, log: Logger, on_signals: bool = True, callbacks: Sequence[Any] = ()
 ) -> dict[str, Any]:
-    """With `on_signals`, SIGINT and SIGTERM save and stop. `callbacks` are Ray Train's.
-
-    With `hold_out`, a job that says nothing of validation rows gets some whatever its epochs.
-    """
+    """With `on_signals`, SIGINT and SIGTERM save and stop. `callbacks` are Ray Train's."""
     with _driving(job, log) as driver:
         alone = job.resources.worker_range == (1, 1) and not driver.on_cluster
         # Training uses torch's default process group, so it can't join a caller's.
@@ -111,7 +104,7 @@ def train(
                 from ctrdist.on_ray import trainer
 
             trainer.check_head_is_picklable(job)
-        launch = resolve_run(job, driver.prepare, log, hold_out)
+        launch = resolve_run(job, driver.prepare, log)
         with tracked(launch.job, log):
             if launch.finished:
                 log(f"The run in {job.run_dir} is already finished.")

@@ -11,6 +11,7 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
+from ctrdist import storage
 from ctrdist.analysis.history import read_lines
 from ctrdist.config.job import Job
 from ctrdist.console import Logger, discard
@@ -31,7 +32,12 @@ def schedule(job: Job, prepared: Prepared, needs: Needs, log: Logger) -> None:
     # A trial only drives its workers. It runs on this node, which the autoscaler won't remove.
     here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     trainable = tune.with_parameters(
-        _trial, job=job, prepared=prepared, needs=needs, head=heads.unimportable(job.model)
+        _fenced_trial,
+        job=job,
+        prepared=prepared,
+        needs=needs,
+        head=heads.unimportable(job.model),
+        fences=storage.fences_around(job.run_dir),
     )
 
     class TrialRecorder(tune.Callback):
@@ -60,6 +66,12 @@ def schedule(job: Job, prepared: Prepared, needs: Needs, log: Logger) -> None:
         raise RunError(f"a trial failed: {str(error).strip().splitlines()[-1]}")
     if not all(trials.record(job, number) for number in range(job.tune.trials)):
         raise Stopped("the search was stopped; the same command resumes")
+
+
+def _fenced_trial(config: dict[str, int], fences: Any, **arguments: Any) -> None:
+    """A trial writes nothing once the search has lost its folder's lease."""
+    with storage.fenced(fences):
+        _trial(config, **arguments)
 
 
 def _trial(config: dict[str, int], job: Job, prepared: Prepared, needs: Needs, head: Any) -> None:

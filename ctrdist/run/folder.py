@@ -37,14 +37,18 @@ def write_job(job: Job) -> None:
         storage.exists(uri) and not _is_written_job(uri)
     ):
         uri = f"{job.run_dir}/job.used.yaml"
-    storage.write(uri, resolved_text(job).encode())
+    storage.write(uri, _text_of(job))
+
+
+def _text_of(job: Job) -> bytes:
+    return f"# The job of this run, with the value of every key.\n{resolved_text(job)}".encode()
 
 
 def _is_written_job(uri: str) -> bool:
-    """Whether the file is exactly what `resolved_text` makes of the job in it."""
+    """Whether the file is exactly what `write_job` makes of the job in it."""
     with contextlib.suppress(JobError, FileNotFoundError):
         tree = parse_yaml(text := storage.read(uri), uri)
-        return isinstance(tree, dict) and resolved_text(check_job(tree, uri)).encode() == text
+        return isinstance(tree, dict) and _text_of(check_job(tree, uri)) == text
     return False
 
 

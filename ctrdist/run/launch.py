@@ -81,14 +81,12 @@ def check_model(job: Job) -> None:
     Network(job, layout_of(job))
 
 
-def resolve_run(
-    job: Job, prepare: Callable[[Preparation], Prepared], log: Logger, hold_out: bool = False
-) -> Launch:
+def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logger) -> Launch:
     check_model(job)
     folder.check_folder(job.run_dir)
     if job.train.update_from:
         start_again_if_mended(job, log)
-    job, defaulted = settled(job, hold_out=hold_out)
+    job, defaulted = settled(job)
     if job.validation.patience and "valid" not in job.data.splits:
         raise JobError("validation.patience needs data.valid, or data.split.valid")
     earlier = first_good(committed(job.run_dir), lambda checkpoint: checkpoint, discard)

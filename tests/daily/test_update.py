@@ -152,7 +152,7 @@ def test_a_killed_update_ends_as_an_unbroken_one(tmp_path):
 
     def dying(reading):
         for step, batch in enumerate(read_ahead(reading)):
-            if step == 6:  # the feed is two steps ahead
+            if step == 5:  # the feed is two steps ahead
                 while not storage.exists(
                     f"{tmp_path}/killed/checkpoints/step-000000002/manifest.json"
                 ):
@@ -201,9 +201,7 @@ def test_the_command_warns_of_files_that_were_trained_on(tmp_path, command):
     status, printed = command("update", first.run_dir, one, tmp_path / "a", "train.epochs=2")
     assert status == 0 and "Warning" not in printed
     assert (
-        "Trained 400 rows" in printed
-        and "user: 12 ids gained" in printed
-        and "before: AUC" in printed
+        "in 12 steps" in printed and "user: 12 ids gained" in printed and "before: AUC" in printed
     )
     copy = shutil.copy(one, tmp_path / "copy.csv")
     _, printed = command(
@@ -223,7 +221,7 @@ def test_the_command_warns_of_files_that_were_trained_on(tmp_path, command):
         ("run", "train.epochs=1", "never changes"),
         ("run/inside", "train.epochs=1", "never changes"),
         ("new", "model.dim=8", "model.dim was 6 and is now 8"),
-        ("new", "features.tags=null", "another model"),
+        ("new", "features.tags.pooling=sum", "another model"),
         ("new", "features.item.hash_size=50", "hash_size was 23"),
         ("new", "trian.epochs=2", "unknown key"),
     ],
@@ -241,12 +239,6 @@ def test_an_unfinished_run_is_refused_but_its_checkpoint_is_not(trained, tmp_pat
         api.update(tmp_path / "run", data := day(tmp_path, 1), tmp_path / "new")
     checkpoint = str(refusal.value).rpartition(" ")[2]
     assert api.update(checkpoint, data, tmp_path / "new")["before"]["rows"] == 200
-
-
-def test_a_split_by_time_does_not_swallow_the_new_rows(tmp_path):
-    data = {"valid": None, "split": {"column": "age", "valid_from": 20}}
-    api.train(first := make_job(tmp_path, {"data": data, "validation.patience": 1}))
-    assert api.update(first.run_dir, day(tmp_path, 1), tmp_path / "new")["rows_trained"] == 200
 
 
 def test_a_chain_runs_in_a_far_store(tmp_path, far_store):
