@@ -24,6 +24,7 @@ from ctrdist.run.launch import Launch, resolve_run
 from ctrdist.train.runtime import uses_bf16
 
 BATCH, STEPS, MEAN_LENGTH, MAX_LENGTH, ROUNDS = 4096, 32, 10, 100, 10
+TRAINING = {"batch_size": 4096, "epochs": 1, "compile": False}
 FEATURES = {
     "item": {"hash_size": 1_000_000},
     "category": {"hash_size": 1000},
@@ -60,7 +61,7 @@ def main() -> None:
         pq.write_table(rows(), f"{folder}/rows.parquet")
         tree = {"run_dir": f"{folder}/run", "data": {"train": f"{folder}/rows.parquet"}}
         tree["model"] = {"name": "dnn", "sequence": "din", "mlp": {"widths": [128, 64]}}
-        job = check_job(tree | {"features": FEATURES, "train": {"compile": False}}, "the job")
+        job = check_job(tree | {"features": FEATURES, "train": TRAINING}, "the job")
         storage.write(f"{folder}/job.yaml", job_text(job).encode())
         store_padded(resolve_run(job, Preparation.run, print), batches := f"{folder}/batches.npz")
         bf16 = uses_bf16(job, torch.device("cuda" if torch.cuda.is_available() else "cpu"))

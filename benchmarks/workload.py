@@ -27,11 +27,11 @@ def folder() -> str:
     return path
 
 
-def released() -> str:
-    """A copy of the last release, from git, which runs on the same installed packages."""
-    if not os.path.exists(path := f"{folder()}/{RELEASE}"):
-        archive = ["git", "-C", str(Path(__file__).parents[1]), "archive", f"--prefix={RELEASE}/"]
-        packed = subprocess.run([*archive, RELEASE], check=True, capture_output=True).stdout
+def released(commit: str = RELEASE) -> str:
+    """A copy of a release, from git, which runs on the same installed packages."""
+    if not os.path.exists(path := f"{folder()}/{commit}"):
+        archive = ["git", "-C", str(Path(__file__).parents[1]), "archive", f"--prefix={commit}/"]
+        packed = subprocess.run([*archive, commit], check=True, capture_output=True).stdout
         subprocess.run(["tar", "-x", "-C", folder()], input=packed, check=True)
     return path
 

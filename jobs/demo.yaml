@@ -16,6 +16,6 @@ model:
   dim: 8
   mlp: {widths: [128, 64]}
 
-train: {batch_size: 1024}
-tables: {lr: 0.03, initial_sum: 1}
+train: {batch_size: 1024, epochs: 1}
+tables: {lr: 0.03}
 resources: {workers: 2, device: cpu}

@@ -53,6 +53,8 @@ def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logg
         ids[table] = {"gained": len(rows), "lost": lost, "held": len(new.keys), "rows": new.size}
     if not resumed:
         chain = read_updates(run_of(source)) or [_first_record(source)]
+        if not read_handover(run_of(source)):
+            chain[-1]["readings"] = _readings_without_a_profile(source)
         record = {
             "run": job.run_dir,
             "parent": source.identity,
@@ -137,6 +139,15 @@ def _first_record(source: Checkpoint) -> Record:
         aucs = zip(job.objectives, (own.get("auc") for own in by_task(sample)), strict=True)
         record["training_auc"] = {objective.label: auc for objective, auc in aucs if auc}
     return record | {"checksum": handover.own.checksum, "readings": readings}
+
+
+def _readings_without_a_profile(source: Checkpoint) -> measures.Readings:
+    result = read_object(f"{run_of(source)}/result.json") or {}
+    readings = measures.of_shares(source.origin.shares)
+    if metrics := result.get("before") or result.get("valid"):
+        readings |= measures.of_metrics_alone(source.origin.job, metrics)
+    # Shares of training rows say nothing of how many new ids are usual.
+    return {name: own for name, own in readings.items() if metrics or "unseen/" not in name}
 
 
 def _marks_of_new(files: Sequence[storage.File], chain: Sequence[Record], log: Logger) -> list[str]:

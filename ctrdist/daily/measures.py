@@ -18,6 +18,8 @@ from ctrdist.metrics import by_task
 _RARE = 8
 """A bin is overfull if it holds this many times its past share. A weekday, at 7, is not."""
 _CONSTANT = 0.9
+_AUC_NOISE = 12**-0.5
+"""That of a model which ranks by chance, over n·p(1 − p) rows."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ MEASURES = {
         of_the_model=True,
     ),
     "calibration": Measure(
-        Kind(_fixed(0.1), _fixed(0.25), "rise", first_run_compares=False),
+        Kind(_fixed(0.1), _fixed(0.25), "rise", fewest_days=0, first_run_compares=False),
         "the factor by which the earlier model's mean score misses the rate of {}",
         lambda logarithm: f"{math.exp(logarithm):.2f}",
         of_the_model=True,
@@ -125,12 +127,28 @@ def of_model(job: Job, profile: Profile, metrics: dict[str, Any]) -> Readings:
             continue
         rows, name = max(label.rows * own["rows"] / sums[0], 1), objective.label
         if own.get("auc") is not None:
-            readings[f"auc/{name}"] = Reading(own["auc"], rows * label.noise**2, 12**-0.5)
-        if own.get("calibration"):
-            error = abs(math.log(own["calibration"]))
-            readings[f"calibration/{name}"] = Reading(error, max(rows * label.value, 1), 1)
+            readings[f"auc/{name}"] = Reading(own["auc"], rows * label.noise**2, _AUC_NOISE)
+        if objective.binary and own.get("logloss") is not None:
+            clicks = rows * label.value
+            # Without a click, the log loss is about the mean score.
+            expected = clicks * own["calibration"] if own["calibration"] else rows * own["logloss"]
+            error = abs(math.log((expected + 1) / (clicks + 1)))
+            readings[f"calibration/{name}"] = Reading(error, expected + 1, 1)
         if own.get("rmse") is not None and label.noise:
             readings[f"explained/{name}"] = Reading(1 - (own["rmse"] / label.noise) ** 2, rows, 1)
+    return readings
+
+
+def of_metrics_alone(job: Job, metrics: dict[str, Any]) -> Readings:
+    """For a run without a profile. Its AUC's precision follows from the labels' entropy."""
+    rates = np.geomspace(1e-7, 0.5, 1000)
+    entropies = -rates * np.log(rates) - (1 - rates) * np.log1p(-rates)
+    readings = {}
+    for objective, own in zip(job.objectives, by_task(metrics), strict=True):
+        if own.get("auc") is not None:
+            rate = float(np.interp(own["logloss"] / own["normalised_entropy"], entropies, rates))
+            rows = own["rows"] * rate * (1 - rate)
+            readings[f"auc/{objective.label}"] = Reading(own["auc"], rows, _AUC_NOISE)
     return readings
 
 

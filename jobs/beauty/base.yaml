@@ -11,6 +11,6 @@ features:
   history_categories: {kind: sequence, target: category, beside: history}
 
 model: {name: ipnn, dim: 32, mlp: {widths: [128, 64]}}
-train: {batch_size: 512, lr: 0.003}
-tables: {lr: 0.05}
+train: {batch_size: 512, epochs: 1, lr: 0.003}
+tables: {lr: 0.05, initial_sum: 0}
 resources: {workers: 2}

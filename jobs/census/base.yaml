@@ -24,5 +24,5 @@ features:
 
 model: {dim: 8, mlp: {widths: [128, 64]}, tower: {widths: [32]}}
 train: {batch_size: 1024, epochs: 3}
-tables: {lr: 0.05}
+tables: {lr: 0.05, initial_sum: 0}
 resources: {workers: 2}

@@ -19,5 +19,5 @@ model:
   mlp: {widths: [400, 400, 400]}
 
 train: {batch_size: 4096, epochs: 1, shuffle_rows: 1048576, warmup_steps: 100, decay: linear}
-tables: {optimizer: rowwise_adagrad, lr: 0.02, initial_sum: 1}
+tables: {optimizer: rowwise_adagrad, lr: 0.02}
 validation: {every_steps: 2000, max_rows: 1000000}

@@ -19,4 +19,4 @@ model:
   mlp: {widths: [400, 400, 400]}
 
 train: {batch_size: 4096, epochs: 1, compile: true}
-tables: {optimizer: rowwise_adagrad, lr: 0.01}
+tables: {optimizer: rowwise_adagrad, lr: 0.01, initial_sum: 0}

@@ -18,4 +18,4 @@ model:
   mlp: {widths: [400, 400, 400], dropout: 0.2}
 
 train: {batch_size: 1024, epochs: 2, lr: 0.001, decay: linear}
-tables: {optimizer: rowwise_adagrad, lr: 0.01, initial_sum: 1}
+tables: {optimizer: rowwise_adagrad, lr: 0.01}

@@ -25,7 +25,7 @@ model:
   mlp: {widths: [1024, 1024, 512, 256]}
 
 train: {batch_size: 65536, epochs: 1, shuffle_rows: 16777216, warmup_steps: 1000, decay: linear}
-tables: {optimizer: rowwise_adagrad, lr: 0.02, initial_sum: 1}
+tables: {optimizer: rowwise_adagrad, lr: 0.02}
 validation: {every_steps: 5000, max_rows: 10000000}
 log: {every_steps: 100}
 resources: {workers: [8, 16], device: cuda, cpus_per_worker: 2, readers_per_worker: 2}

@@ -16,6 +16,6 @@ features:
   history: {kind: sequence, target: video_id, max_length: 30}
 
 model: {name: mmoe, dim: 16, mlp: {widths: [128, 64]}, tower: {widths: [32]}}
-train: {batch_size: 512}
-tables: {lr: 0.03}
+train: {batch_size: 512, epochs: 1}
+tables: {lr: 0.03, initial_sum: 0}
 resources: {workers: 2}

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -151,3 +152,13 @@ def test_real_days_pass_from_inits_job_and_make_the_model_better(real_data, tmp_
             shutil.rmtree(tmp_path / str(number - 1))
     gain = api.compare(tmp_path / "1", tmp_path / "4", tmp_path / "day_5.parquet")["auc"]
     assert gain["interval"][0] > 0
+
+
+@pytest.mark.parametrize(
+    ("column", "evidence"), [("label", "misses the rate of 'label'"), ("age", "'age' is missing")]
+)
+def test_a_released_chain_is_checked_from_its_next_day_on(tmp_path, column, evidence):
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/v3/run", tmp_path / "old")
+    rows = pd.read_csv(Path(__file__).parents[1] / "stored/v3/new.csv")
+    with pytest.raises(Rejected, match=evidence):
+        update(run, rows.assign(**{column: 0 if column == "label" else None}), tmp_path)
