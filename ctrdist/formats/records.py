@@ -7,6 +7,8 @@ from typing import Any
 from ctrdist.errors import JobError
 from ctrdist.formats.dialect import fold, positions
 
+_SUGGESTIONS = 1000
+"""How many of a row's keys are compared with a column that it lacks, to suggest one."""
 _PAIR_KEYS = frozenset({"key", "id", "value"})
 
 
@@ -17,12 +19,15 @@ def cells_of(
     cells = {name: row[name] for name in wanted if name in row}
     if len(cells) == len(wanted):
         return cells
-    other_keys = [key for key in row.keys() if key not in cells]  # noqa: SIM118 (a Series has keys)
-    names = [str(key) for key in other_keys]
-    folded = set(map(fold, names))
-    lacking = (name for name in wanted if name not in cells)
-    sought = [name for name in lacking if name not in optional or fold(name) in folded]
-    return cells | {name: row[other_keys[i]] for name, i in positions(place, sought, names).items()}
+    lacking = [name for name in wanted if name not in cells]
+    folded = set(map(fold, lacking))
+    other_keys = [key for key in dict(row) if key not in cells]
+    alike = [key for key in other_keys if fold(str(key)) in folded]
+    present = {fold(str(key)) for key in alike}
+    sought = [name for name in lacking if name not in optional or fold(name) in present]
+    keys = list(dict.fromkeys([*alike, *other_keys[:_SUGGESTIONS]]))
+    places = positions(place, sought, [str(key) for key in keys])
+    return cells | {name: row[keys[i]] for name, i in places.items()}
 
 
 def check_nesting(values: Sequence[Any], name: str) -> None:

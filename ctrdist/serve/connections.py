@@ -16,8 +16,10 @@ from ctrdist.serve.limits import RETRY_SECONDS, Limits
 
 STATE_KEY = "connection"
 """A request's `Connection` is under this key of its ASGI state."""
-_READ_BYTES = 2**16
-"""asyncio would read four times as much from each socket before any request can be refused."""
+_FIRST_READ_BYTES, _READ_BYTES = 2**16, 2**18
+"""Until a request has been taken on, reads are smaller, as a refused one's last read is kept."""
+_UNWANTED_BYTES = 2**19
+"""How much of a refused body is parsed, so that its connection can be used again."""
 _GOODBYE = (
     "HTTP/1.1 503 Service Unavailable\r\n"
     f"Retry-After: {RETRY_SECONDS}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
@@ -76,21 +78,27 @@ class Connection(asyncio.BufferedProtocol):
     ) -> None:
         self._connections = connections
         self._http = H11Protocol(app_state=app_state | {STATE_KEY: self}, **arguments)
+        self._is_taken_on, self._is_lingering = False, False
+        self._unwanted_bytes = 0
 
-    def restart_clock(self) -> None:
+    def begin_request(self) -> None:
+        self._unwanted_bytes = 0
         self._connections.start_clock(self)
 
     @contextlib.contextmanager
-    def clock_stopped(self) -> Iterator[None]:
-        """For work that has time limits of its own."""
+    def taken_on(self) -> Iterator[None]:
+        """While a request is read and scored, which have limits of their own."""
         self._connections.stop_clock(self)
+        self._is_taken_on = True
         try:
             yield
         finally:
+            self._is_taken_on = False
             self._connections.start_clock(self)
 
     def dismiss(self) -> None:
-        self._transport.write(_GOODBYE)
+        if not self._is_lingering:
+            self._transport.write(_GOODBYE)
         self._transport.abort()  # `close` would wait for a client that reads nothing
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -105,10 +113,19 @@ class Connection(asyncio.BufferedProtocol):
         del self._http  # it refers to this, and the cycle would keep its buffers until a collection
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._connections.buffer
+        if self._is_taken_on or self._is_lingering:
+            return self._connections.buffer
+        return self._connections.buffer[:_FIRST_READ_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._http.data_received(bytes(self._connections.buffer[:nbytes]))
+        if self._is_lingering:
+            return
+        if not self._is_taken_on:
+            self._unwanted_bytes += nbytes
+        if self._unwanted_bytes > _UNWANTED_BYTES:
+            self._linger()
+        else:
+            self._http.data_received(bytes(self._connections.buffer[:nbytes]))
 
     def eof_received(self) -> None:
         self._http.eof_received()
@@ -118,3 +135,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._http.resume_writing()
+
+    def _linger(self) -> None:
+        """Drops the rest unparsed. Closing now would reset a client that has yet to read why."""
+        self._is_lingering = True
+        self._transport.write_eof()

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.dialect import fold
+from ctrdist.process import collector_paused
 from ctrdist.serve.limits import MAX_BRACKETS, MAX_ROWS, TooLarge
 from ctrdist.serve.live import Model
 from ctrdist.serve.predictor import Predictor
@@ -18,6 +19,8 @@ from ctrdist.serve.tensors import Input, Parameterized
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_TENSORS = 10_000
+_parsing = threading.Lock()
+"""Two threads that paused the collector at once could leave it off."""
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -102,7 +105,9 @@ def _json_object(text: bytes) -> dict[str, Any]:
     if len(text) > MAX_BRACKETS and text.count(b"[") + text.count(b"{") > MAX_BRACKETS:
         raise TooLarge(f"the body has more than the limit of {MAX_BRACKETS:,} opening brackets")
     try:
-        content = from_json(text)
+        # The parser holds the GIL, and collections would make that several times as long.
+        with _parsing, collector_paused():
+            content = from_json(text)
     except ValueError as error:
         raise JobError(f"the body: Invalid JSON: {error}") from None
     if not isinstance(content, dict):

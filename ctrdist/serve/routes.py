@@ -74,7 +74,7 @@ class Routes:
 
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "http":
-                scope["state"][STATE_KEY].restart_clock()
+                scope["state"][STATE_KEY].begin_request()
             await starlette(scope, receive, send)
 
         return application
@@ -151,7 +151,7 @@ class Routes:
         declared = int(request.headers.get("Content-Length", 0))
         check_size(declared)
         self._queue_for(declared).check_room(declared)
-        with request.scope["state"][STATE_KEY].clock_stopped():
+        with request.scope["state"][STATE_KEY].taken_on():
             body = await self._uploads.read(request)
             work = functools.partial(self._answer, protocol)
             return await _unless_hung_up(request, self._queue_for(len(body)).run(work, body))

@@ -1,6 +1,7 @@
 """`ctrdist serve`: the process, on Uvicorn."""
 
 import contextlib
+import gc
 import ipaddress
 import signal
 import socket
@@ -31,13 +32,20 @@ def run(bundle: str, host: str, port: int, token: str | None, log: Logger, name:
         raise JobError(
             f"--name: {name!r} can't be one part of a URL's path; try letters and digits"
         )
-    server = Server(LiveBundle(bundle, log), token, name, log, Limits())
+    with _short_pauses():
+        _serve(LiveBundle(bundle, log), host, port, token, log, name)
+
+
+def _serve(
+    live: LiveBundle, host: str, port: int, token: str | None, log: Logger, name: str
+) -> None:
+    server, bundle = Server(live, token, name, log, Limits()), live.uri
     listener = listen(host, port)
     address, port = listener.getsockname()[:2]
     if not (token or ipaddress.ip_address(address).is_loopback):
         log("Warning: anyone who can reach this port can score rows; set CTRDIST_TOKEN.")
     watching = repeating(server.refresh, 0.5 if storage.is_local(bundle) else 10)
-    with listener, watching, _quick_switches(), contextlib.suppress(KeyboardInterrupt):
+    with listener, watching, contextlib.suppress(KeyboardInterrupt):
         log(f"Serving {bundle} at http://{f'[{address}]' if ':' in address else address}:{port}")
         server.run([listener])
 
@@ -68,6 +76,8 @@ class Server(uvicorn.Server):
             ws="none",
             log_level="warning",
             access_log=False,
+            proxy_headers=False,
+            server_header=False,
             timeout_lame_duck=limits.drain_seconds,
             timeout_graceful_shutdown=limits.finish_seconds,
         )
@@ -88,10 +98,13 @@ class Server(uvicorn.Server):
 
 
 @contextlib.contextmanager
-def _quick_switches() -> Iterator[None]:
+def _short_pauses() -> Iterator[None]:
+    """Keeps the GIL from being held for long. Enter it before loading a model that may be freed."""
     before = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # else each full collection visits all of torch's objects, for a third of a second
     try:
         yield
     finally:
+        gc.unfreeze()
         sys.setswitchinterval(before)

@@ -165,6 +165,14 @@ def test_a_stalled_client_is_refused_and_its_connection_closed(start, sent):
         pass
 
 
+def test_a_client_that_sends_all_of_a_refused_body_can_read_the_answer(start):
+    running = start(queue_bytes=1000)
+    small, large = running.post(b" " * 100_000), running.post(b" " * 10_000_000)
+    assert is_told_to_retry(small) and is_told_to_retry(large)
+    small.sendall(b"GET /v2 HTTP/1.1\r\nHost: a\r\n\r\n")
+    assert answer(small).status == 200 and large.recv(1) == b""
+
+
 def test_scoring_may_take_longer_than_reading_may(start):
     running = start(read_seconds=1)
     first = running.occupy()
