@@ -78,8 +78,14 @@ class Connection(asyncio.BufferedProtocol):
     ) -> None:
         self._connections = connections
         self._http = H11Protocol(app_state=app_state | {STATE_KEY: self}, **arguments)
-        self._is_taken_on, self._is_lingering = False, False
-        self._unwanted_bytes = 0
+        self._task: asyncio.Task[Any] | None = None
+        """That of the request which has been taken on."""
+        self._unwanted_bytes, self._is_lingering = 0, False
+        self.is_lost = False
+
+    @property
+    def is_paused(self) -> bool:
+        return not self._transport.is_reading()
 
     def begin_request(self) -> None:
         self._unwanted_bytes = 0
@@ -87,13 +93,16 @@ class Connection(asyncio.BufferedProtocol):
 
     @contextlib.contextmanager
     def taken_on(self) -> Iterator[None]:
-        """While a request is read and scored, which have limits of their own."""
+        """While a request is read and scored, which have time limits of their own.
+
+        If the client hangs up meanwhile, the current task is cancelled.
+        """
         self._connections.stop_clock(self)
-        self._is_taken_on = True
+        self._task = asyncio.current_task()
         try:
             yield
         finally:
-            self._is_taken_on = False
+            self._task = None
             self._connections.start_clock(self)
 
     def dismiss(self) -> None:
@@ -108,19 +117,22 @@ class Connection(asyncio.BufferedProtocol):
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.is_lost = True
+        if self._task:
+            self._task.cancel()
         self._connections.remove(self)
         self._http.connection_lost(exc)
         del self._http  # it refers to this, and the cycle would keep its buffers until a collection
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if self._is_taken_on or self._is_lingering:
+        if self._task or self._is_lingering:
             return self._connections.buffer
         return self._connections.buffer[:_FIRST_READ_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._is_lingering:
             return
-        if not self._is_taken_on:
+        if not self._task:
             self._unwanted_bytes += nbytes
         if self._unwanted_bytes > _UNWANTED_BYTES:
             self._linger()

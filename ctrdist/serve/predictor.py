@@ -189,11 +189,12 @@ class Predictor:
         return dict(zip(self.job.tasks, scores, strict=True)) if self.job.tasks else scores[0]
 
     def _joined(self, blocks: Iterable[Tensor]) -> Tensor:
-        return torch.cat(list(blocks) or [torch.zeros(0, len(self.network.objectives))])
+        parts = list(blocks) or [torch.zeros(0, len(self.network.objectives))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    @torch.inference_mode()
     def _forward(self, dense: Tensor, *looked_up: Any) -> Tensor:
-        with _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext():
+        linear_mode = _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext()
+        with torch.inference_mode(), linear_mode:
             return self.network(dense, *looked_up)
 
     @functools.cached_property

@@ -1,10 +1,12 @@
 """A bounded queue of requests, and the threads that score them."""
 
 import asyncio
+import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -49,9 +51,11 @@ class Queue:
         abandoned = threading.Event()
         try:
             await self._take_thread()
-            done = asyncio.get_running_loop().run_in_executor(self._pool, work, body, abandoned)
-            done.add_done_callback(lambda _: self._free_threads.release())
-            return await asyncio.shield(done)  # the thread is not free until `work` returns
+            loop = asyncio.get_running_loop()
+            result: asyncio.Future[Result] = loop.create_future()
+            running = self._pool.submit(work, body, abandoned)
+            running.add_done_callback(functools.partial(self._report, loop, result))
+            return await result
         finally:
             abandoned.set()
             self._bytes -= len(body)
@@ -60,6 +64,9 @@ class Queue:
         self._pool.shutdown()
 
     async def _take_thread(self) -> None:
+        if not self._free_threads.locked():
+            await self._free_threads.acquire()
+            return
         ticket = object()
         self._waiting[ticket] = time.monotonic()
         try:
@@ -69,3 +76,20 @@ class Queue:
             raise Overloaded("the request waited too long for its turn") from None
         finally:
             del self._waiting[ticket]
+
+    def _report(
+        self, loop: asyncio.AbstractEventLoop, result: asyncio.Future[Result], done: Future[Result]
+    ) -> None:
+        """Frees the thread and gives the result in one call to the loop, as each costs latency."""
+
+        def finish() -> None:
+            self._free_threads.release()
+            if result.cancelled():
+                return
+            if error := done.exception():
+                result.set_exception(error)
+            else:
+                result.set_result(done.result())
+
+        with contextlib.suppress(RuntimeError):  # the server has ended, and its loop is closed
+            loop.call_soon_threadsafe(finish)

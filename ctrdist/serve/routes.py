@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -20,7 +20,7 @@ from ctrdist import __version__
 from ctrdist.console import Logger
 from ctrdist.errors import JobError
 from ctrdist.serve import protocols
-from ctrdist.serve.connections import STATE_KEY
+from ctrdist.serve.connections import STATE_KEY, Connection
 from ctrdist.serve.limits import RETRY_SECONDS, Limits, Overloaded, TooLarge
 from ctrdist.serve.live import LiveBundle
 from ctrdist.serve.monitoring import ServerMetrics
@@ -74,7 +74,7 @@ class Routes:
 
         async def application(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "http":
-                scope["state"][STATE_KEY].begin_request()
+                _connection(scope).begin_request()
             await starlette(scope, receive, send)
 
         return application
@@ -130,8 +130,11 @@ class Routes:
             response = await _refusal(request, error)
         except Overloaded as error:
             response = _retry_later(str(error))
-        except asyncio.CancelledError:  # Uvicorn is ending, and would answer 500
-            response = _retry_later("the server is stopping")
+        except asyncio.CancelledError:
+            if _connection(request.scope).is_lost:
+                response = Response(status_code=HUNG_UP)
+            else:  # Uvicorn is ending, and would answer 500
+                response = _retry_later("the server is stopping")
         except TooLarge as error:
             response = _failure(413, str(error))
         except ClientDisconnect:
@@ -151,10 +154,14 @@ class Routes:
         declared = int(request.headers.get("Content-Length", 0))
         check_size(declared)
         self._queue_for(declared).check_room(declared)
-        with request.scope["state"][STATE_KEY].taken_on():
+        connection = _connection(request.scope)
+        with connection.taken_on():
             body = await self._uploads.read(request)
+            # After a large part Uvicorn stops reading, and sees no hang-up until it is asked.
+            if connection.is_paused and await request.is_disconnected():
+                raise ClientDisconnect
             work = functools.partial(self._answer, protocol)
-            return await _unless_hung_up(request, self._queue_for(len(body)).run(work, body))
+            return await self._queue_for(len(body)).run(work, body)
 
     def _queue_for(self, size: int) -> Queue:
         return self._large if size > self._limits.large_bytes else self._small
@@ -189,22 +196,8 @@ class Routes:
             raise HTTPException(404, "Not Found: the server's `--name` is another")
 
 
-async def _unless_hung_up(request: Request, answer: Awaitable[Response]) -> Response:
-    """Cancels `answer` if the client hangs up, which is the only message left after the body."""
-
-    async def watch() -> None:
-        await request.receive()
-        deadline.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as deadline:
-            watching = asyncio.create_task(watch())
-            try:
-                return await answer
-            finally:
-                watching.cancel()
-    except TimeoutError:
-        raise ClientDisconnect from None
+def _connection(scope: Scope) -> Connection:
+    return scope["state"][STATE_KEY]
 
 
 def _response(answer: Answer) -> Response:

@@ -135,7 +135,7 @@ def test_the_work_of_clients_that_hung_up_is_dropped(start, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_ROWS", 1)
     running = start()
     clients = [running.occupy(json.dumps({"rows": make_rows(50)}).encode())]
-    clients += [running.post() for _ in range(20)]
+    clients += [running.post(BODY.ljust(size)) for size in range(0, 400_000, 20_000)]
     until(lambda: running.metric("ctrdist_queued") == 20)
     for client in clients:
         client.close()
