@@ -7,6 +7,7 @@ connection and refuses the probes too.
 import asyncio
 import contextlib
 import resource
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,8 +35,9 @@ class Connections:
         self._most = min(limits.connections, open_files // 2)  # a new bundle needs files too
         self._idle_seconds = limits.read_seconds
         self._open = set[Connection]()
-        self._idle = dict[Connection, asyncio.TimerHandle]()
-        """Those that wait for their client to send a request or take an answer, oldest first."""
+        self._idle = dict[Connection, float]()
+        """Since when each has waited for its client to send or to read, oldest first."""
+        self._timer: asyncio.TimerHandle | None = None
         self.buffer = memoryview(bytearray(_READ_BYTES))
         """All can share it, as the event loop hands on each read before it makes the next."""
 
@@ -56,12 +58,26 @@ class Connections:
     def start_clock(self, connection: "Connection") -> None:
         self.stop_clock(connection)
         if connection in self._open:
-            loop = asyncio.get_running_loop()
-            self._idle[connection] = loop.call_later(self._idle_seconds, self._dismiss, connection)
+            self._idle[connection] = time.monotonic()
+            if not self._timer:
+                self._set_timer(self._idle_seconds)
 
     def stop_clock(self, connection: "Connection") -> None:
-        if timer := self._idle.pop(connection, None):
-            timer.cancel()
+        self._idle.pop(connection, None)
+
+    def _set_timer(self, seconds: float) -> None:
+        """One timer does for all, which is cheaper than two for each request."""
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._dismiss_overdue)
+
+    def _dismiss_overdue(self) -> None:
+        self._timer = None
+        while self._idle:
+            oldest, since = next(iter(self._idle.items()))
+            seconds_left = since + self._idle_seconds - time.monotonic()
+            if seconds_left > 0:
+                self._set_timer(seconds_left)
+                return
+            self._dismiss(oldest)
 
     def _dismiss(self, connection: "Connection") -> None:
         self.remove(connection)

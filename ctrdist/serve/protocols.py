@@ -19,6 +19,7 @@ from ctrdist.serve.tensors import Input, Parameterized
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_TENSORS = 10_000
+_QUICK_BYTES = 2**14
 _parsing = threading.Lock()
 """Two threads that paused the collector at once could leave it off."""
 Body = TypeVar("Body", bound=BaseModel)
@@ -105,9 +106,11 @@ def _json_object(text: bytes) -> dict[str, Any]:
     if len(text) > MAX_BRACKETS and text.count(b"[") + text.count(b"{") > MAX_BRACKETS:
         raise TooLarge(f"the body has more than the limit of {MAX_BRACKETS:,} opening brackets")
     try:
-        # The parser holds the GIL, and collections would make that several times as long.
-        with _parsing, collector_paused():
+        if len(text) < _QUICK_BYTES:
             content = from_json(text)
+        else:  # the parser holds the GIL, and collections would make that several times as long
+            with _parsing, collector_paused():
+                content = from_json(text)
     except ValueError as error:
         raise JobError(f"the body: Invalid JSON: {error}") from None
     if not isinstance(content, dict):
