@@ -139,6 +139,8 @@ class Routes:
             response = _failure(413, str(error))
         except ClientDisconnect:
             response = Response(status_code=HUNG_UP)
+        if response.status_code not in (200, 401):  # a scored answer names the model that it used
+            response.headers.setdefault(BUNDLE_HEADER, self._live.model.bundle_id)
         self._metrics.requests.labels(response.status_code).inc()
         if response.status_code not in (503, HUNG_UP):  # quick refusals would hide a slow server
             self._metrics.seconds.observe(time.perf_counter() - start)

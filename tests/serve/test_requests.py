@@ -12,9 +12,9 @@ from ctrdist.errors import JobError
 from ctrdist.export import Predictor
 from ctrdist.features.stacked import Unusual
 from ctrdist.serve.drift import Drift
+from tests.daily.test_update import day
 from tests.jobs import FEATURES, make_job, make_rows
 from tests.rankers import ranker_rows
-from tests.run.test_update import day
 
 MORE = {
     "z": {"kind": "numeric", "columns": "price", "scale": "standard"},

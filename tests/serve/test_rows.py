@@ -15,10 +15,10 @@ from ctrdist.features import cells
 from ctrdist.formats.frames import as_array
 from ctrdist.serve import blocks
 from ctrdist.serve.drift import Drift
+from tests.daily.test_update import day
 from tests.features.test_types import column, encoder_of
 from tests.jobs import make_job, make_rows, write_csv
 from tests.rankers import ranker_rows
-from tests.run.test_update import day
 from tests.serve.test_requests import is_fast
 
 

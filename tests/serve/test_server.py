@@ -113,6 +113,7 @@ def test_a_bad_request_is_refused_with_its_cause(server, path, body, status, mes
         server.url + path, body if isinstance(body, bytes) else json.dumps(body)
     )
     assert answer.status_code == status and message in answer.json()["error"]
+    assert "Ctrdist-Bundle" in answer.headers
 
 
 @pytest.mark.parametrize(
