@@ -174,17 +174,19 @@ def others_cpu_seconds() -> float:
     """The CPU time of the whole machine, less that of this process and its children."""
     machine, this = psutil.cpu_times(), psutil.Process()
     ours = [process.cpu_times() for process in (this, *this.children())]
-    busy = machine.user + machine.nice + machine.system
+    busy = sum(machine) - machine.idle - machine.iowait
     return busy - sum(times.user + times.system for times in ours)
 
 
 async def measure(port: int, pid: int, request: bytes, prober: ProcessPoolExecutor) -> bool:
-    idle, calm = mebibytes(pid, "VmRSS"), Clients(port)
+    idle, calm, others = mebibytes(pid, "VmRSS"), Clients(port), others_cpu_seconds()
     usual = median(await latencies(calm, request, CALM_SECONDS))
     saturating = (latencies(calm, request, CALM_SECONDS) for _ in range(4 * len(workload.CORES)))
     capacity = sum(map(len, await asyncio.gather(*saturating))) / CALM_SECONDS
     calm.close()
+    others = (others_cpu_seconds() - others) / (2 * CALM_SECONDS)
     print(f"usual latency {1000 * usual:.1f} ms; capacity {capacity:,.0f} requests/s")
+    print(f"other processes used {others:.2f} cores meanwhile")
 
     clients, large_clients, others = Clients(port), Clients(port), others_cpu_seconds()
     upload = memoryview(post(b" " * 15_000_000, declared=16_000_000))

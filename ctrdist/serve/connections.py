@@ -21,6 +21,7 @@ _FIRST_READ_BYTES, _READ_BYTES = 2**16, 2**18
 """Until a request has been taken on, reads are smaller, as a refused one's last read is kept."""
 _UNWANTED_BYTES = 2**19
 """How much of a refused body is parsed, so that its connection can be used again."""
+_NEW_SECONDS = 2
 _GOODBYE = (
     "HTTP/1.1 503 Service Unavailable\r\n"
     f"Retry-After: {RETRY_SECONDS}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
@@ -49,7 +50,7 @@ class Connections:
         self._open.add(connection)
         self.start_clock(connection)
         if len(self._open) > self._most:
-            self._dismiss(next(iter(self._idle)))
+            self._dismiss(self._most_dispensable())
 
     def remove(self, connection: "Connection") -> None:
         self.stop_clock(connection)
@@ -64,6 +65,12 @@ class Connections:
 
     def stop_clock(self, connection: "Connection") -> None:
         self._idle.pop(connection, None)
+
+    def _most_dispensable(self) -> "Connection":
+        """Spares those that have only just come, as a busy loop may not have read them yet."""
+        recently = time.monotonic() - _NEW_SECONDS
+        settled = (c for c, since in self._idle.items() if c.has_asked or since < recently)
+        return next(settled, next(iter(self._idle)))
 
     def _set_timer(self, seconds: float) -> None:
         """One timer does for all, which is cheaper than two for each request."""
@@ -97,14 +104,14 @@ class Connection(asyncio.BufferedProtocol):
         self._task: asyncio.Task[Any] | None = None
         """That of the request which has been taken on."""
         self._unwanted_bytes, self._is_lingering = 0, False
-        self.is_lost = False
+        self.has_asked, self.is_lost = False, False
 
     @property
     def is_paused(self) -> bool:
         return not self._transport.is_reading()
 
     def begin_request(self) -> None:
-        self._unwanted_bytes = 0
+        self.has_asked, self._unwanted_bytes = True, 0
         self._connections.start_clock(self)
 
     @contextlib.contextmanager

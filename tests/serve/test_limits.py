@@ -14,7 +14,7 @@ import pytest
 
 from ctrdist import api, storage
 from ctrdist.errors import JobError
-from ctrdist.serve import blocks, live, routes, server
+from ctrdist.serve import blocks, connections, live, routes, server
 from ctrdist.serve.limits import Limits
 from ctrdist.serve.live import LiveBundle
 from tests.jobs import make_rows
@@ -189,6 +189,15 @@ def test_the_connection_that_has_been_idle_longest_makes_room(start):
     running.gate.set()
     newer.sendall(b"GET /v2 HTTP/1.1\r\nHost: a\r\n\r\n")
     assert answer(busy).status == answer(newer).status == 200
+
+
+def test_a_connection_that_has_just_come_outlasts_one_that_was_answered(start, monkeypatch):
+    monkeypatch.setattr(connections, "_NEW_SECONDS", 600)
+    running, request = start(connections=2), b"GET /v2 HTTP/1.1\r\nHost: a\r\n\r\n"
+    new, answered = running.send(b""), running.send(request)
+    assert answer(answered).status == running.get("/v2/health/live").status == 200
+    new.sendall(request)
+    assert answer(new).status == 200
 
 
 def test_the_oldest_of_too_many_uploads_makes_room(start):
