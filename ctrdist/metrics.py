@@ -12,6 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ctrdist.config.job import Job
 from ctrdist.config.tasks import Task
+from ctrdist.model.pending import Pending
 
 BINS = 2**18
 """The AUC histogram's bins, over asinh(logit) from −4 to 4. Logits within about 3e-5 are ties."""
@@ -24,14 +25,19 @@ class Metrics:
         """Seven sums (see `result`), then weighted histograms of the negatives and positives."""
 
     def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
-        """A row whose label is NaN doesn't count, unless its score is not finite."""
+        """A row whose label is NaN doesn't count, unless its score is not finite.
+
+        One with the rate y counts as y of a positive and 1 − y of a negative.
+        """
         broken, known = ~logits.isfinite(), (~labels.isnan()).double()
         logits, labels = logits.double().nan_to_num(0, 0, 0), labels.double().nan_to_num()
         weights = known if weights is None else known * weights
         if self.binary:
             losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
-            terms = [losses, (logits > 0) == labels, logits.sigmoid()]
-            self.state[7:].index_add_(0, _bins(logits) + BINS * labels.long(), weights)
+            terms = [losses, torch.where(logits > 0, labels, 1 - labels), logits.sigmoid()]
+            bins, (negatives, positives) = _bins(logits), self.state[7:].view(2, -1)
+            negatives.index_add_(0, bins, weights * (1 - labels))
+            positives.index_add_(0, bins, weights * labels)
         else:
             terms = [(logits - labels).square(), (logits - labels).abs(), logits]
         weighted = [term * weights for term in (*terms, labels)]
@@ -98,8 +104,9 @@ class Metrics:
         w, terms = (weights * ~labels.isnan()).double().cpu().numpy(), {}
         if found.get("auc") is not None:
             below = [_share_below(own)[_bins(z).numpy()] for own in self.histogram()]
-            beaten = np.where(y, below[0], 1 - below[1])
-            terms["auc"] = (beaten - found["auc"]) / np.where(y, clicks, total - clicks)
+            as_positive = (below[0] - found["auc"]) / clicks
+            as_negative = (1 - below[1] - found["auc"]) / (total - clicks)
+            terms["auc"] = y * as_positive + (1 - y) * as_negative
         if found.get("logloss") is not None:
             losses = np.logaddexp(0, z.numpy()) - y * z.numpy()
             terms["logloss"] = (losses - found["logloss"]) / total
@@ -134,21 +141,49 @@ class JobMetrics:
     """The `Metrics` of each task. A report is the first task's, with all of them under `tasks`."""
 
     def __init__(self, job: Job, device: torch.device | None = None) -> None:
-        self._names, self.each = list(job.tasks), [Metrics(o.kind, device) for o in job.objectives]
+        self._names, self.pending = list(job.tasks), Pending(job, device)
+        self._by_depth = [
+            [Metrics(objective.kind, device) for _ in range(len(earlier) + 1)]
+            for objective, earlier in zip(job.objectives, self.pending.earlier, strict=True)
+        ]
+
+    @property
+    def each(self) -> list[Metrics]:
+        """Of the rows so far. With `after`, labelled rows stand in for those that are pending."""
+        return [
+            parts[0] if len(parts) == 1 else _weighted_sum(parts, self.pending.factors(task))
+            for task, parts in enumerate(self._by_depth)
+        ]
 
     def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
         """[rows, tasks] twice, and [rows]."""
-        for task, metrics in enumerate(self.each):
-            metrics.add(logits[:, task], labels[:, task], weights)
+        self.pending.add(labels, weights)
+        for task, parts in enumerate(self._by_depth):
+            depths = self.pending.depths(task, labels)
+            for depth, metrics in enumerate(parts):
+                chosen = torch.where(depths == depth, labels[:, task], math.nan)
+                metrics.add(logits[:, task], chosen, weights)
 
     def join_workers(self) -> None:
-        for metrics in self.each:
-            metrics.join_workers()
+        for parts, sums in zip(self._by_depth, self.pending.sums, strict=True):
+            for metrics in parts:
+                metrics.join_workers()
+            if len(parts) > 1:
+                dist.all_reduce(sums)
 
     def report(self, of: Callable[[Metrics], dict[str, Any]] = Metrics.result) -> dict[str, Any]:
         reports = [of(metrics) for metrics in self.each]
         tasks = dict(zip(self._names, reports, strict=False))
         return reports[0] | ({"tasks": tasks} if tasks else {})
+
+
+def _weighted_sum(parts: list[Metrics], factors: Tensor) -> Metrics:
+    """Each part has seen all the scores, and the labels of some rows."""
+    total, states = Metrics("binary"), torch.stack([part.state for part in parts])
+    total.state = factors @ states
+    rows, broken = states[:, :2].unbind(1)
+    total.state[:2] = torch.stack([rows.sum(), broken[0]])
+    return total
 
 
 def by_task(report: dict[str, Any]) -> list[dict[str, Any]]:

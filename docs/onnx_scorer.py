@@ -4,6 +4,7 @@ python onnx_scorer.py bundle/onnx rows.csv
 """
 
 import csv
+import itertools
 import json
 import math
 import re
@@ -49,15 +50,14 @@ class Scorer:
         self.fields = {field["name"]: field for field in self.encoding["fields"]}
         self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
         self.arrays = {path.name: np.load(path, "r") for path in Path(folder).glob("*.npy")}
-        self.missing = {0, *map(key_of, self.encoding["missing"])}
 
     def scores(self, row: dict[str, str]) -> list[float]:
         """One for each of the encoding's `outputs`."""
         inputs, ids = {"ids": [], "values": [], "numbers": []}, {}
         for name, field in self.fields.items():  # which come in the order of their `position`
-            kind, cell, target = field["kind"], row.get(field.get("column")), field["input"]
+            kind, cell, target = field["kind"], cell_of(field, row), field["input"]
             if target == "numbers":
-                x = (self.number(cell) - field["mean"]) / field["deviation"]
+                x = (number_of(field, cell) - field["mean"]) / field["deviation"]
                 x = math.copysign(math.log1p(abs(x)), x) if field["log"] else x
                 inputs[target].append(0 if math.isnan(x) else x)
             elif kind == "vector":
@@ -79,44 +79,79 @@ class Scorer:
 
     def single_id(self, field: dict, cell: str, earlier: dict[str, int]) -> int:
         if field["kind"] == "cross":
-            key = crossed_key([earlier[name] for name in field["crosses"]])
+            key = crossed_key([self.crossed_part(name, earlier[name]) for name in field["crosses"]])
             return hashed_id(key, field["hash_size"])
         if field["kind"] == "numeric":
-            x = self.number(cell)
+            x = number_of(field, cell)
             return 0 if math.isnan(x) else 1 + int(np.searchsorted(field["bounds"], x, "right"))
         return self.id_of(field, cell)
 
+    def crossed_part(self, name: str, row: int) -> int:
+        file = self.fields[name].get("generations")
+        return row + (int(self.arrays[file][row]) << 32) if file else row
+
     def id_of(self, field: dict, text: str) -> int:
-        if (key := key_of(text)) in self.missing:
+        if is_missing(field, text):
             return 0
+        key = key_of(text)
         if "hash_size" in field:
             return hashed_id(key, field["hash_size"])
         keys, ids = (self.arrays[f"{field['vocabulary']}.{part}.npy"] for part in ("keys", "ids"))
         place = np.searchsorted(keys, key)
         return int(ids[place]) if place < len(keys) and keys[place] == key else 1
 
-    def number(self, text: str) -> float:
-        return math.nan if key_of(text) in self.missing else float(text)
-
     def bag(self, field: dict, row: dict[str, str]) -> list[tuple[int, float]]:
-        texts, mark = items(field, row[field["column"]]), field["value_separator"]
+        texts, mark = items(field, cell_of(field, row)), field["value_separator"]
         pairs = [text.rsplit(mark, 1) if mark and mark in text else (text, 1) for text in texts]
         if field["values"]:
             pairs = list(zip(texts, items(field, row[field["values"]]), strict=True))
-        pairs = [(text, float(x)) for text, x in pairs if key_of(text) not in self.missing]
+        pairs = [
+            (pairs[i][0], float(pairs[i][1])) for i in kept(field, [text for text, _ in pairs])
+        ]
         if bounds := field["id_range"]:
             pairs = [pair for pair in pairs if bounds[0] <= float(pair[0]) < bounds[1]]
         if field["sort_ids"]:
-            pairs.sort(key=lambda pair: (float(pair[0]), pair[1]))
+            pairs.sort(key=lambda pair: (*rank_of(pair[0]), pair[1]))
         pairs = pairs[: field["max_length"]]
         divisor = len(pairs) if field["pooling"] == "mean" else 1
         return [(self.id_of(field, text), x / divisor) for text, x in pairs]
 
     def history(self, field: dict, row: dict[str, str]) -> list[tuple[int, float]]:
         first = self.fields[field["beside"] or field["name"]]
-        leading, own = items(first, row[first["column"]]), items(field, row[field["column"]])
-        kept = [i for i, text in enumerate(leading) if key_of(text) not in self.missing]
-        return [(self.id_of(field, own[i] if own else ""), 1) for i in kept[-field["max_length"] :]]
+        leading, own = items(first, cell_of(first, row)), items(field, cell_of(field, row))
+        newest = kept(first, leading)[-field["max_length"] :]
+        return [(self.id_of(field, own[i] if own else ""), 1) for i in newest]
+
+
+def cell_of(field: dict, row: dict[str, str]) -> str:
+    return row[field["column"]] if field.get("column") else ""
+
+
+def is_missing(field: dict, text: str) -> bool:
+    return key_of(text) in (0, *map(key_of, field["missing"]))
+
+
+def number_of(field: dict, text: str) -> float:
+    return math.nan if is_missing(field, text) else float(text)
+
+
+def kept(field: dict, texts: list[str]) -> list[int]:
+    """The places of the ids that are neither missing nor padding."""
+    places = [i for i, text in enumerate(texts) if not is_missing(field, text)]
+    for pad, shortest_run in field["padding"].items():
+        pads = {i for i in places if key_of(texts[i]) == key_of(pad)}
+        for end in (places, places[::-1]):
+            run = set(itertools.takewhile(pads.__contains__, end))
+            if len(run) >= shortest_run:
+                places = [i for i in places if i not in run]
+    return places
+
+
+def rank_of(text: str) -> tuple[bool, float, int]:
+    """Numbers come first, by their size. Other ids follow, by their key."""
+    word = {"true": "1", "false": "0"}.get(text.strip().lower(), text.strip())
+    is_number = re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", word)
+    return not is_number, float(word) if is_number else 0, key_of(text)
 
 
 def items(field: dict, cell: str) -> list[str]:

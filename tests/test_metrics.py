@@ -4,7 +4,8 @@ import torch
 import torch.distributed as dist
 from sklearn import metrics as sklearn
 
-from ctrdist.metrics import Metrics
+from ctrdist.metrics import JobMetrics, Metrics
+from tests.jobs import make_job
 from tests.ranks import device, on_ranks
 
 
@@ -53,6 +54,39 @@ def test_binary_metrics_match_scikit_learn(weighted):
             "calibration": np.average(scores, weights=weights) / rate,
         }
     )
+
+
+def test_a_rate_has_the_influence_of_its_positive_and_its_negative_part():
+    scores, rates, weights = np.random.default_rng(0).random((3, 300))
+    whole = rates, scores, weights
+    parts = (
+        np.repeat([1.0, 0], 300),
+        np.tile(scores, 2),
+        np.append(rates * weights, (1 - rates) * weights),
+    )
+    found, expected = (
+        measured(y, p, w).influence(torch.tensor(p).logit(), torch.tensor(y), torch.tensor(w))
+        for y, p, w in (whole, parts)
+    )
+    for name, influences in expected.items():
+        assert found[name] == pytest.approx(influences[:300] + influences[300:])
+
+
+def test_labelled_rows_stand_in_for_pending_ones_at_each_step_of_a_funnel(tmp_path):
+    tasks = {"click": {}, "cart": {"after": "click"}, "buy": {"after": "cart"}}
+    job = make_job(tmp_path, {"tasks": tasks, "model.name": "mmoe"}, rows=1)
+    outcomes = [[0, 0, 0]] * 8 + [[1, 0, 0]] * 4 + [[1, 1, 0], [1, 1, 1]] * 2
+    pending = [[1, 1, np.nan]] * 4 + [[1, np.nan, np.nan]] * 12
+    labels = torch.tensor(outcomes + pending)
+
+    def measure():
+        metrics, own = JobMetrics(job, device()), labels[dist.get_rank() :: 2].to(device())
+        metrics.add(torch.zeros_like(own), own)
+        metrics.join_workers()
+        return [task["calibration"] for task in metrics.report()["tasks"].values()]
+
+    rates = np.cumprod([24 / 32, 8 / 12, 2 / 4])
+    assert on_ranks(2, measure)[0] == pytest.approx(0.5 / rates)
 
 
 def test_regression_metrics_match_scikit_learn():

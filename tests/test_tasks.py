@@ -14,7 +14,7 @@ from ctrdist import api
 from ctrdist.errors import JobError
 from ctrdist.features.layout import layout_of
 from ctrdist.model.network import Network
-from tests.jobs import job_file, launch_of, logged, train, write_csv
+from tests.jobs import job_file, logged, train
 from tests.rankers import TASKS, ranker_job, ranker_rows
 from tests.ranks import TWO
 
@@ -37,12 +37,16 @@ def test_each_task_is_scored_and_measured_on_its_labelled_rows(ranker, tmp_path)
     assert list(scores) == ["score_click", "score_buy", "score_seconds"]
     assert (scores.score_buy <= scores.score_click).all()
     evaluated = api.evaluate(job.run_dir, folder / "valid.csv", "user", ["category"], True)
+    rows.loc[rows.click == 0, "bought"] = 0
+    clicked = rows[rows.click == 1]
     for name, task in TASKS.items():
         labels = rows[task.get("label", name)].dropna()
+        stands_for = len(clicked) / clicked.bought.count() if name == "buy" else 1
+        weights = np.where(rows.click[labels.index], stands_for, 1)
         key, metric = (
             ("rmse", root_mean_squared_error) if "kind" in task else ("auc", roc_auc_score)
         )
-        expected = metric(labels, scores[f"score_{name}"][labels.index])
+        expected = metric(labels, scores[f"score_{name}"][labels.index], sample_weight=weights)
         for found in (result["valid"], evaluated):
             assert found["tasks"][name]["rows"] == len(labels)
             assert found["tasks"][name][key] == pytest.approx(expected, abs=2e-3)
@@ -99,6 +103,7 @@ def test_a_conditional_score_is_the_product_of_two_probabilities(tmp_path):
 def test_a_heads_own_loss_is_weighted_and_skips_missing_labels(tmp_path):
     changes = {"model.head": "tests.bundle.custom_head:LastClick", "train.batch_size": 200}
     changes |= {"train.lr": 1e-12, "tables.lr": 1e-12, "features.position": None}
+    changes |= {"tasks.buy.after": None, "legacy": ["untrained_unseen"]}  # the rows as they are
     train(job := ranker_job(tmp_path, changes))
     predictor, rows = (
         ctrdist.load(job.run_dir).predictor,
@@ -120,6 +125,7 @@ def test_init_and_fit_take_several_labels_and_find_vectors(tmp_path, command):
     assert job["features"]["text"] == {"kind": "vector", "length": 4}
     assert job["features"]["image"] == {"kind": "vector", "length": 3}
     more = {"tasks": {"bought": {"after": "click"}}, "train": {"epochs": 1}}
+    more["data"] = {"split": {"valid": 0.1}}
     model = ctrdist.fit(rows, label=["click", "bought", "time spent"], job=more)
     assert list(model.predict(rows)) == list(model.metrics["valid"]["tasks"])
     assert [(o.kind, o.after) for o in model.job.objectives][1:] == [
@@ -146,10 +152,3 @@ def test_init_and_fit_take_several_labels_and_find_vectors(tmp_path, command):
 def test_tasks_that_do_not_fit_are_refused(tmp_path, changes, message):
     with pytest.raises(JobError, match=message):
         train(ranker_job(tmp_path, changes))
-
-
-def test_conversions_that_are_empty_without_a_click_are_refused(tmp_path):
-    rows = [row | ({} if row["click"] else {"bought": None}) for row in ranker_rows(50)]
-    write_csv(tmp_path / "train.csv", rows)
-    with pytest.raises(JobError, match="'bought' is empty wherever 'click' is negative"):
-        launch_of(ranker_job(tmp_path))

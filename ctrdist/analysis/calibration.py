@@ -7,6 +7,7 @@ import numpy as np
 from ctrdist.analysis.outcomes import outcomes
 from ctrdist.bundle.format import Calibration
 from ctrdist.errors import JobError
+from ctrdist.model.pending import task_weights
 from ctrdist.serve.predictor import Predictor
 
 _MAX_ITERATIONS = 200
@@ -15,11 +16,12 @@ _MAX_ITERATIONS = 200
 def fit_calibration(bundle: str, files: Sequence[str]) -> Calibration:
     predictor = Predictor(bundle, verify=False)
     found, fitted = outcomes(predictor, files), []
+    weights = task_weights(predictor.job, found.labels, found.weights)
     for task, objective in enumerate(predictor.job.objectives):
         used = ~found.labels[:, task].isnan() & (found.weights > 0)
         z, y, w = (
             x.double().numpy()
-            for x in (found.logits[used, task], found.labels[used, task], found.weights[used])
+            for x in (found.logits[used, task], found.labels[used, task], weights[used, task])
         )
         if len(np.unique(y)) < 2 or len(np.unique(z)) < 2:
             raise JobError(
@@ -40,7 +42,7 @@ def fit_calibration(bundle: str, files: Sequence[str]) -> Calibration:
 def _platt(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
     """Platt scaling, by Newton's method. Its smoothed labels keep the slope finite."""
     positives, negatives = y @ w, (1 - y) @ w
-    y = np.where(y, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    y = y * (positives + 1) / (positives + 2) + (1 - y) / (negatives + 2)
     x, theta = np.stack([z, np.ones_like(z)]), np.array([0, np.log(positives / negatives)])
 
     def loss(theta: np.ndarray) -> float:

@@ -10,9 +10,9 @@ from ctrdist.config.features import Field
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import crossed_keys, hashed_ids, text_keys
 
-VERSION = 1
+VERSION = 2
 _TEXTS = "a", "7", " 7 ", "7.0", "-7.00", "07", "7.50", "True", "68fd1e64", "café", "点击", ""
-_LIST_KEYS = {
+_LIST_KEYS = (
     "separator",
     "value_separator",
     "values",
@@ -20,7 +20,7 @@ _LIST_KEYS = {
     "max_length",
     "id_range",
     "sort_ids",
-}
+)
 
 
 def write_encoding(encoder: Encoder, folder: str) -> None:
@@ -30,26 +30,37 @@ def write_encoding(encoder: Encoder, folder: str) -> None:
         if field.counted and field.table not in files:
             files[field.table] = name = f"vocabulary-{len(files):03}"
             vocabulary = encoder.vocabulary(field)
-            for part, array in (
-                ("keys", vocabulary.keys),
-                ("ids", vocabulary.ids(vocabulary.keys)),
-            ):
-                with storage.writing(f"{folder}/{name}.{part}.npy") as file:
-                    np.save(file, array)
+            _save(f"{folder}/{name}.keys.npy", vocabulary.keys)
+            _save(f"{folder}/{name}.ids.npy", vocabulary.ids(vocabulary.keys))
+    described = [_described(encoder, field, files) for field in fields]
+    for number, (field, entry) in enumerate(zip(fields, described, strict=True)):
+        if field.name in encoder.generations and field.feature.kind == "categorical":
+            entry["generations"] = name = f"generations-{number:03}.npy"
+            _save(f"{folder}/{name}", encoder.generations[field.name])
     description = {
         "version": VERSION,
-        "missing": encoder.job.data.missing,
-        "fields": [_described(encoder, field, files) for field in fields],
+        "fields": described,
         "outputs": encoder.job.score_names,
         "test_vectors": _test_vectors(),
     }
     storage.write_json(f"{folder}/encoding.json", description)
 
 
+def _save(uri: str, array: np.ndarray) -> None:
+    with storage.writing(uri) as file:
+        np.save(file, array)
+
+
 def _described(encoder: Encoder, field: Field, files: dict[str | None, str]) -> dict[str, Any]:
     feature, layout = field.feature, encoder.layout
     found: dict[str, Any] = {"name": field.name, "kind": feature.kind}
-    found |= {"crosses": feature.columns} if feature.kind == "cross" else {"column": field.column}
+    if feature.kind == "cross":
+        found["crosses"] = feature.columns
+    else:
+        found["column"] = None if feature.dropped else field.column
+        found["missing"] = encoder.markers[field.name]
+    if field.name in encoder.padding:
+        found["padding"] = {str(pad): run for pad, run in encoder.padding[field.name].items()}
     own = [i for i, lookup in layout.served.items() if lookup.field == field.name]
     single = [i for i, lookup in layout.served.items() if not lookup.is_bag]
     if field.is_number:
@@ -74,7 +85,11 @@ def _described(encoder: Encoder, field: Field, files: dict[str | None, str]) -> 
             "max_length": history.max_length,
             "beside": feature.beside,
         }
-    return found | (feature.model_dump(include=_LIST_KEYS) if feature.kind == "multi" else {})
+    if feature.kind == "multi":
+        found |= {key: getattr(feature, key) for key in _LIST_KEYS}
+        if feature.dropped:
+            found["values"] = None
+    return found
 
 
 def _test_vectors() -> dict[str, Any]:

@@ -71,11 +71,11 @@ class Data(Section):
     columns: Names | None = None
     """The names of the columns of files without a header. `C1..C26` stands for 26 names."""
     missing: Annotated[Texts, Affects.ENCODING] = ()
-    """Values that mean "missing", besides the empty one."""
+    """Values that mean "missing", besides the empty one. The default of a feature's `missing`."""
     label: str = "label"
     """The column to predict. For several, see `tasks`."""
     positive: Texts | None = None
-    """The label value that means a click. Not needed for 0/1, −1/1, true/false or yes/no."""
+    """The label that means a click. Not needed for 0/1, −1/1, true/false, yes/no or rates."""
     negative: Texts | None = None
     """The label value that means no click. By default, any value other than `positive`."""
     weight: str | None = None

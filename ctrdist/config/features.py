@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from ctrdist.config.section import Affects, Names, Section
+from ctrdist.config.section import Affects, Names, Section, Texts
 from ctrdist.errors import suggestion
 from ctrdist.stored.seal import STORED
 
@@ -34,14 +34,14 @@ _IDS = {"min_count", "expire_after", "hash_size", "table", "dim", "train_only"}
 _BAG = {"separator", "value_separator", "values", "pooling", "max_length", "id_range"}
 _BAG |= {"sort_ids", "printed_lists"}
 _KEYS = {
-    "categorical": _IDS,
-    "multi": _IDS | _BAG,
-    "numeric": {"scale", "buckets", "dim", "train_only"},
+    "categorical": _IDS | {"missing"},
+    "multi": _IDS | _BAG | {"missing"},
+    "numeric": {"scale", "buckets", "dim", "train_only", "missing"},
     "cross": {"hash_size", "train_only"},
-    "sequence": {"target", "beside", "max_length", "separator", "printed_lists"},
+    "sequence": {"target", "beside", "max_length", "separator", "printed_lists", "missing"},
     "vector": {"length", "separator", "dim"},
 }
-_EXCLUSIVE = (
+EXCLUSIVE = (
     ("hash_size", "min_count"),
     ("hash_size", "expire_after"),
     ("buckets", "scale"),
@@ -59,6 +59,8 @@ class Feature(Section):
     """What a cell holds: `multi` is a bag of ids, `sequence` a history, and `vector` floats."""
     columns: Names | None = None
     """Columns, one field each; by default the feature's name. For a cross: the fields to cross."""
+    missing: Texts | None = None
+    """The values that mean "missing" here, in place of `data.missing` and of inferred padding."""
     min_count: Annotated[PositiveInt, Affects.VOCABULARY] = 1
     """Values seen fewer than N times in the training split get the out-of-vocabulary id."""
     expire_after: Annotated[PositiveInt | None, Affects.VOCABULARY] = None
@@ -88,7 +90,7 @@ class Feature(Section):
     printed_lists: bool = True
     """Read a text cell such as `[3, 7]` as a list. If false, brackets are part of the ids."""
     sort_ids: bool = False
-    """Sort each row's integer ids first, so that their order in the row doesn't matter."""
+    """Sort each row's ids first, so that their order doesn't matter. True for `pooling: slots`."""
     target: str | None = None
     """For a sequence: the field of the candidate. The sequence uses that field's table."""
     beside: str | None = None
@@ -108,7 +110,7 @@ class Feature(Section):
     def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A default that was stored for an unused key would be refused once the default changes."""
         used = _KEYS[self.kind] | _COMMON
-        used -= {other for one, other in _EXCLUSIVE if one in used and getattr(self, one)}
+        used -= {other for one, other in EXCLUSIVE if one in used and getattr(self, one)}
         return {key: value for key, value in dump(self).items() if key in used}
 
     @model_validator(mode="after")
@@ -119,7 +121,7 @@ class Feature(Section):
         given = {key for key in self.model_fields_set if getattr(self, key) != fields[key].default}
         if stray := sorted(given - _KEYS[self.kind] - _COMMON):
             raise ValueError(f"`{stray[0]}` does not apply to a {self.kind} feature")
-        for pair in _EXCLUSIVE:
+        for pair in EXCLUSIVE:
             if given.issuperset(pair):
                 raise ValueError("give `{}` or `{}`, not both".format(*pair))
         return self
@@ -144,6 +146,13 @@ class Feature(Section):
             )
         if self.pooling == "slots" and not self.max_length:
             raise ValueError("`pooling: slots` needs `max_length`")
+        return self
+
+    @model_validator(mode="after")
+    def _sorts_slots(self) -> Self:
+        """Set past pydantic, so that it stays a default, which a stored run's value overrides."""
+        if self.pooling == "slots" and "sort_ids" not in self.model_fields_set:
+            object.__setattr__(self, "sort_ids", True)
         return self
 
 

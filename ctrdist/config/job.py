@@ -22,7 +22,10 @@ from ctrdist.config.training import Tables, Train, Validation
 from ctrdist.config.tune import Tune
 from ctrdist.errors import suggestion
 
-LegacyRule = Literal["fingerprints", "spelling", "padded_rate"]
+LegacyRule = Literal[
+    "fingerprints", "spelling", "padded_rate", "marked_labels", "whole_labels", "dropped_pending",
+    "label_units", "chunk_draws", "untrained_unseen",
+]  # fmt: skip
 """See "Legacy rules" in docs/formats.md."""
 _METRICS = {"binary": ("auc", "logloss"), "regression": ("rmse", "mae")}
 

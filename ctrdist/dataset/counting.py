@@ -41,6 +41,7 @@ class Admission(NamedTuple):
 class Counted(NamedTuple):
     keys: dict[str, np.ndarray]
     """For each table, the sorted keys of its vocabulary."""
+    counts: dict[str, np.ndarray]
     seen: dict[str, np.ndarray]
     rare: list[Counts]
     """The counts of the keys that have not reached `min_count` yet."""
@@ -58,9 +59,11 @@ class KeyCounts:
     def __init__(self) -> None:
         self._counted = pa.table({"key": np.zeros(0, np.int64), "count": np.zeros(0, np.int64)})
         self._pending: list[np.ndarray] = []
+        self.total = 0
 
     def add(self, keys: np.ndarray) -> None:
         self._pending.append(keys[keys != 0])
+        self.total += len(self._pending[-1])
         if sum(map(len, self._pending)) > max(_PENDING_KEYS, 4 * len(self._counted)):
             self.counted()
 
@@ -104,9 +107,10 @@ def vocabularies(
             rare += [left_out] if left_out and left_out.entries else []
         ranges = [sorted(files) for _, files in sorted(unfinished.items())]
     kept = _read(sorted(finished, key=lambda counts: counts.low), -(2**63), 2**63 - 1)
-    numbers, *columns = (kept[name].to_numpy() for name in ("table", "key", "seen"))
-    keys, seen = ({t: x[numbers == number] for number, t in enumerate(tables)} for x in columns)
-    return Counted(keys, seen, sorted(rare))
+    numbers, *columns = (kept[name].to_numpy() for name in ("table", "key", "count", "seen"))
+    places = {table: np.flatnonzero(numbers == number) for number, table in enumerate(tables)}
+    keys, totals, seen = ({table: x[own] for table, own in places.items()} for x in columns)
+    return Counted(keys, totals, seen, sorted(rare))
 
 
 def _plan(files: Sequence[Counts], name: str) -> list[_Merge]:

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from ctrdist import storage
 from ctrdist.dataset import held_out, shards
-from ctrdist.dataset.examples import CARRIED, Examples, wanted_columns
+from ctrdist.dataset.examples import CARRIED, Examples, chance_to_stay, wanted_columns
+from ctrdist.dataset.hiding import with_hidden_ids
 from ctrdist.dataset.labels import label_sums
 from ctrdist.dataset.passes import Receipt, examples_in, source_of
 from ctrdist.dataset.profile import Profile
@@ -47,7 +48,7 @@ def encode_piece(
             held_rows.append(held_out.chosen_rows(examples.raw, columns, held))
         if source != CARRIED:
             profile.add_rows(encoder, examples, held, sizes[source])
-        encoded = dict.fromkeys(masks, _encoded(encoder, examples))
+        encoded = dict.fromkeys(masks, _encoded(encoder, examples, masks.get("train")))
         if earlier and (again := _as_before(source, examples, masks)):
             encoded |= dict.fromkeys(again, _encoded(earlier, examples))
             masks |= again
@@ -98,10 +99,17 @@ def _as_before(
     return again | ({BEFORE_VALID: masks["valid"]} if "valid" in masks else {})
 
 
-def _encoded(encoder: Encoder, examples: Examples) -> tuple[dict[str, np.ndarray], pa.Table]:
-    ids = encoder.ids(examples.values)
-    table = encoder.table(examples.values, ids, len(examples.raw.lines))
+def _encoded(
+    encoder: Encoder, examples: Examples, training: np.ndarray | None = None
+) -> tuple[dict[str, np.ndarray], pa.Table]:
+    """The ids as the encoder gives them, and the rows to store. `training` is a mask."""
+    ids, keep = encoder.ids(examples.values), encoder.job.data.keep_negatives
+    stored = ids if training is None else with_hidden_ids(encoder, examples, ids, training)
+    table = encoder.table(examples.values, stored, len(examples.raw.lines))
     for name, labels in examples.label_columns(encoder).items():
+        if training is not None and keep < 1:
+            sampled = (labels / chance_to_stay(labels, keep)).astype(np.float32)
+            labels = np.where(training, sampled, labels)
         table = table.append_column(name, [labels])
     if examples.weights is not None:
         table = table.append_column("weight", [examples.weights])

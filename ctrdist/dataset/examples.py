@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrdist.config.job import Job
+from ctrdist.config.markers import label_markers
+from ctrdist.dataset.draws import Draws
+from ctrdist.dataset.labels import if_empty_is_negative
 from ctrdist.features import cells
 from ctrdist.features.encoder import Encoder, Values
-from ctrdist.formats.files import Chunk
 from ctrdist.formats.parse import Raw
 
 CARRIED = "carried"
@@ -38,19 +40,23 @@ def wanted_columns(encoder: Encoder, source: str) -> list[str]:
 
 
 def read_examples(raw: Raw, encoder: Encoder) -> Examples:
-    data, optional = encoder.job.data, bool(encoder.job.tasks)
+    job, data = encoder.job, encoder.job.data
     labels, negatives, weights = list[np.ndarray](), [], None
-    for objective in encoder.job.objectives:
-        column = cells.cells(raw, objective.label)
+    for objective in job.objectives:
+        column, missing = cells.cells(raw, objective.label), label_markers(job, objective)
         if objective.binary:
-            own = cells.binary_labels(column, objective, data.missing, optional)
+            own = cells.binary_labels(column, objective, missing, "whole_labels" not in job.legacy)
             negatives += [(objective.label, value) for value in (0, -1) if (own == value).any()]
-            own = own.clip(0, 1)
+            own, problem = own.clip(0, 1), f"is not a label. {if_empty_is_negative(objective)}"
         else:
-            own = cells.numbers(column, data.missing)
-            column.reject(np.isnan(own) & (not optional), "is not a number, which a label must be")
+            own, problem = cells.numbers(column, missing), "is not a number, which a label must be"
+        if not job.tasks:
+            column.reject(np.isnan(own), problem)
         if objective.after is not None:  # the label says whether both happened
-            own = own * (labels[objective.after] != 0)
+            ruled_out = labels[objective.after] == 0
+            if "dropped_pending" in job.legacy:
+                ruled_out &= ~np.isnan(own)
+            own = np.where(ruled_out, 0, own)
         labels.append(own)
     if data.weight:
         weights = cells.numbers(cells.cells(raw, data.weight)).astype(np.float32)
@@ -58,19 +64,21 @@ def read_examples(raw: Raw, encoder: Encoder) -> Examples:
     return Examples(raw, encoder.read(raw), np.array(labels, np.float32), weights, negatives)
 
 
-def random_draws(chunk: Chunk, rows: int, job: Job) -> np.ndarray:
-    """[2, rows]: seeded uniform numbers, for the split and for the down-sampling of negatives."""
-    return np.random.default_rng([job.data.split.seed, *chunk.place]).random((2, rows))
+def chance_to_stay(labels: np.ndarray, keep_negatives: float) -> np.ndarray:
+    """A row with the rate y is y of a positive, which stays, and 1 − y of a negative. Divided by
+    this chance, its label is the rate among what stays."""
+    rates = labels.astype(float)
+    return rates + keep_negatives * (1 - rates)
 
 
-def split_rows(
-    examples: Examples, job: Job, source: str, draws: np.ndarray
-) -> dict[str, np.ndarray]:
+def split_rows(examples: Examples, job: Job, source: str, draws: Draws) -> dict[str, np.ndarray]:
     """A mask of the good rows of each split, for rows from the files of `source`."""
     raw, split = examples.raw, job.data.split
     if source not in TRAINING_SOURCES:
         return {source: raw.good}
-    kept = (examples.labels[0] == 1) | (draws[0 if split.column else 1] < job.data.keep_negatives)
+    kept = raw.good
+    if job.data.keep_negatives < 1:
+        kept = draws.sampling < chance_to_stay(examples.labels[0], job.data.keep_negatives)
     if source == CARRIED:
         return {"train": kept & raw.good}
     if split.column:
@@ -80,7 +88,7 @@ def split_rows(
             for start in (split.valid_from, split.test_from)
         )
     else:
-        valid, test = draws[0] < split.valid + split.test, draws[0] < split.test
+        valid, test = draws.split < split.valid + split.test, draws.split < split.test
     masks = {"train": ~valid & ~test & kept, "valid": valid & ~test, "test": test}
     return {
         name: mask & raw.good

@@ -11,12 +11,13 @@ from ctrdist.config.job import Job
 from ctrdist.dataset import counting, growth
 from ctrdist.dataset.engine import Engine
 from ctrdist.dataset.growth import Earlier
+from ctrdist.dataset.hiding import hiding_chances
 from ctrdist.dataset.passes import Files, Receipt, examples_in, run_pass, source_of
 from ctrdist.errors import JobError
 from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vectors import Vectors
-from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS
+from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS, Vocabulary
 from ctrdist.formats.files import PIECE_BYTES, Piece
 
 _CHANGING = (*VOCABULARY_PARTS, GENERATIONS, "history/")
@@ -29,7 +30,7 @@ def fit_encoder(
 
     An update changes the vocabularies, and fits the rest only for the features that it adds.
     """
-    encoder = Encoder(job, earlier.encoder.fitted if earlier else {})
+    encoder = Encoder(job, earlier.encoder.fitted if earlier else {}, counting=True)
     update = earlier.next_update if earlier else 0
     fitted = {k: x for k, x in encoder.fitted.items() if not k.startswith(_CHANGING)}
     known = {name.partition("/")[2] for name in fitted}
@@ -48,8 +49,7 @@ def fit_encoder(
     if not (receipts := list(run_pass("counting", job, uri, files, work, engine))):
         return None
     if counted:
-        counts = [counting.Counts(f"{uri}/{r['counts']}", r["entries"]) for r in receipts]
-        fitted |= _vocabularies(counted, counts, uri, engine, earlier)
+        fitted |= _vocabularies(job, counted, receipts, uri, engine, earlier)
     if earlier:
         fitted |= growth.generations(encoder, fitted)
     for field in sampled:
@@ -67,20 +67,33 @@ def fit_encoder(
 
 
 def _vocabularies(
+    job: Job,
     features: Mapping[str, Feature],
-    counts: list[counting.Counts],
+    receipts: Sequence[Receipt],
     uri: str,
     engine: Engine,
     earlier: Earlier | None,
 ) -> dict[str, np.ndarray]:
+    counts = [counting.Counts(f"{uri}/{r['counts']}", r["entries"]) for r in receipts]
     if earlier:
-        fitted, rare = growth.grown(earlier, features, counts, uri, engine)
+        fitted, counted = growth.grown(earlier, features, counts, uri, engine)
     else:
         admissions = {table: counting.Admission(own.min_count) for table, own in features.items()}
-        keys, _, rare = counting.vocabularies(counts, admissions, uri, engine)
-        fitted = {f"vocabulary/{table}": own for table, own in keys.items()}
+        counted = counting.vocabularies(counts, admissions, uri, engine)
+        fitted = {f"vocabulary/{table}": own for table, own in counted.keys.items()}
     if any(own.min_count > 1 for own in features.values()):
-        growth.save_rare(uri, rare)
+        growth.save_rare(uri, counted.rare)
+    for table, feature in features.items():
+        if feature.train_only or "untrained_unseen" in job.legacy:
+            continue
+        ids = sum(receipt["ids"][table] for receipt in receipts)
+        known = len(Vocabulary.of(earlier.encoder.fitted, table).keys) if earlier else 0
+        admitted = int(counted.counts[table].sum()) - known * feature.min_count
+        unseen = max(ids - admitted, 0) if feature.min_count > 1 else 0
+        is_single = counted.counts[table] == 1
+        if earlier:  # a known key that the new rows lack has that count too
+            is_single &= counted.seen[table] == earlier.next_update
+        fitted |= hiding_chances(table, Vocabulary.of(fitted, table), is_single, ids, unseen)
     return fitted
 
 
@@ -120,4 +133,5 @@ def _count(
     name = f"work/counts/{piece.name}.parquet"
     entries = keys and counting.write_counts(f"{uri}/{name}", keys.values(), update)
     listed = {vector: list(rows.items()) for vector, rows in lengths.items()}
-    return {"counts": name, "entries": entries, "samples": samples, "lengths": listed}
+    ids = {table: counts.total for table, counts in keys.items()}
+    return {"counts": name, "entries": entries, "ids": ids, "samples": samples, "lengths": listed}

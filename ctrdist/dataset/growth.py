@@ -36,9 +36,10 @@ class Earlier:
 
 def grown(
     earlier: Earlier, features: Mapping[str, Feature], new: list[Counts], uri: str, engine: Engine
-) -> tuple[dict[str, np.ndarray], list[Counts]]:
-    """Returns the fitted vocabularies and the rare ids. `features` has each table's settings.
+) -> tuple[dict[str, np.ndarray], counting.Counted]:
+    """Returns the fitted vocabularies and their counts. `features` has each table's settings.
 
+    A key that was in the vocabulary counts as `min_count`, and its count in the new rows.
     Files of counts know a table by its number. That is stable, as added features come last.
     """
     fitted, update = earlier.encoder.fitted, earlier.next_update
@@ -56,7 +57,7 @@ def grown(
     found = {f"history/seen/{table}": seen for table, seen in counted.seen.items()}
     for table, keys in counted.keys.items():
         found |= old[table].changed_to(keys).fitted(table)
-    return found, counted.rare
+    return found, counted
 
 
 def generations(earlier: Encoder, fitted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -14,10 +14,10 @@ import numpy as np
 from ctrdist import storage
 from ctrdist.config.job import Job
 from ctrdist.console import progress_bar
+from ctrdist.dataset.draws import Draws, row_draws
 from ctrdist.dataset.engine import Engine
 from ctrdist.dataset.examples import (
     Examples,
-    random_draws,
     read_examples,
     split_rows,
     wanted_columns,
@@ -64,12 +64,12 @@ def examples_in(
     """A chunk's rows, and a mask for each split that they fall in. Long bags come in slices."""
     job = encoder.job
     raw = parse(chunk, wanted_columns(encoder, source), job.data.label)
-    draws = random_draws(chunk, len(raw.lines), job)
+    draws = row_draws(raw, job)
     bags = {field.column for field in encoder.fields if field.feature.kind in _LISTS}
     size = sum(raw.columns[column].nbytes for column in bags & raw.columns.keys())
     for rows, part in raw.slices(1 + size // (SLICE_BYTES * max(len(bags), 1))):
         examples = read_examples(part, encoder)
-        masks = split_rows(examples, job, source, draws[:, rows])
+        masks = split_rows(examples, job, source, Draws(draws.split[rows], draws.sampling[rows]))
         if not job.data.max_bad_share:
             part.refuse_bad_rows(_ADVICE)
         yield examples, masks

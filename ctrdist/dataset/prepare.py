@@ -19,7 +19,7 @@ from ctrdist.dataset.engine import Engine, in_process
 from ctrdist.dataset.examples import CARRIED, TRAINING_SOURCES, wanted_columns
 from ctrdist.dataset.fitting import fit_encoder
 from ctrdist.dataset.growth import Earlier
-from ctrdist.dataset.labels import label_means
+from ctrdist.dataset.labels import label_moments
 from ctrdist.dataset.passes import Files, Receipt, run_pass, source_of
 from ctrdist.dataset.profile import Profile
 from ctrdist.dataset.row_sample import SAMPLE_SIZE
@@ -178,13 +178,14 @@ class Preparation:
         return names
 
     def _split(self, name: str, written: list[Receipt]) -> dict[str, Any]:
-        means = label_means(self.job, name, [s["labels"] for s in written])
+        means, deviations = label_moments(self.job, name, [s["labels"] for s in written])
         return {
             "shards": {s["name"]: s["rows"] for s in written},
             "checks": [s["check"] for s in written],
             "rows": sum(s["rows"] for s in written),
             "label_mean": means[0],
             "label_means": means,
+            "label_deviations": deviations,
         }
 
     def _no_rows(self, split: str) -> JobError:

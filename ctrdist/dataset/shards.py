@@ -37,6 +37,7 @@ class PreparedSplit:
     label_mean: float
     label_means: tuple[float, ...]
     """That of each task. None for a task with no label in a held-out split."""
+    label_deviations: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,8 @@ def open_prepared(uri: str) -> Prepared | None:
     for name, split in manifest["splits"].items():
         folder = base if split.get("in_base") else uri
         shards = {f"{folder}/{shard}": rows for shard, rows in split["shards"].items()}
-        means = tuple(split["label_means"])
-        splits[name] = PreparedSplit(shards, split["rows"], means[0], means)
+        means, deviations = tuple(split["label_means"]), tuple(split["label_deviations"])
+        splits[name] = PreparedSplit(shards, split["rows"], means[0], means, deviations)
     keys = "fingerprint", "training_fingerprint", "task", "tasks", "fields", "absent"
     facts = {key: manifest[key] for key in (*keys, "bad_rows", "rows_read")}
     watched = next(split for split in ("valid", BEFORE, "train") if split in splits)

@@ -5,31 +5,40 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrdist.config.features import MAX_IDS, Feature, Field
+from ctrdist.config.markers import Markers
 from ctrdist.features import cells
 from ctrdist.features.cells import Cells, Keys
 from ctrdist.features.hashing import text_keys, vocabulary_places
+from ctrdist.features.padding import Padding, unpadded
 from ctrdist.features.printed import LOOKS_PRINTED, printed_items
 from ctrdist.formats.arrays import flattened, is_list, printable
 from ctrdist.formats.parse import Raw
 
 
-def bag(raw: Raw, field: Field, missing: tuple[str, ...], vocabulary: np.ndarray | None) -> Keys:
+def bag(
+    raw: Raw, field: Field, missing: Markers, padding: Padding, vocabulary: np.ndarray | None
+) -> Keys:
+    """`vocabulary` is given only under `legacy: [spelling]`."""
     feature, count = field.feature, len(raw.lines)
     items, values = _ids_and_values(raw, field.column, feature, vocabulary)
     rows = items.rows
     assert rows is not None
     found = cells.keys(items, missing, field.counted)
-    kept = found.keys != 0
+    chosen = unpadded(np.flatnonzero(found.keys), found.keys, rows, padding)
     if values is not None:
-        items.reject(kept & np.isnan(values), "has an id without a value")
-    if feature.id_range or feature.sort_ids:
-        ids = cells.numbers(items, missing)
+        raw.reject(
+            rows[chosen[np.isnan(values[chosen])]], field.column, "has an id without a value"
+        )
     if feature.id_range:
-        kept &= (feature.id_range[0] <= ids) & (ids < feature.id_range[1])
-    chosen = np.flatnonzero(kept)
+        ids = cells.numbers(items, missing)[chosen]
+        chosen = chosen[(feature.id_range[0] <= ids) & (ids < feature.id_range[1])]
     if feature.sort_ids:
-        ties = ids if values is None else values
-        chosen = chosen[np.lexsort((ties[chosen], ids[chosen], rows[chosen]))]
+        # Numbers come first. Text follows by its key, which also tells `07` from `7`.
+        criteria = [values, found.keys, cells.numbers_among(items)]
+        if vocabulary is not None:
+            criteria = [values, cells.numbers(items, missing)]
+        order = np.lexsort([*(x[chosen] for x in criteria if x is not None), rows[chosen]])
+        chosen = chosen[order]
     limit = feature.max_length or MAX_IDS
     long = np.bincount(rows[chosen], minlength=count) > limit
     if feature.pooling == "slots" or not feature.max_length:
@@ -41,7 +50,9 @@ def bag(raw: Raw, field: Field, missing: tuple[str, ...], vocabulary: np.ndarray
 
 
 def places_in_row(rows: np.ndarray) -> np.ndarray:
-    return np.arange(len(rows)) - np.searchsorted(rows, rows)
+    """`rows` rises."""
+    lengths = np.bincount(rows)
+    return np.arange(len(rows)) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
 def items_of(column: Cells, feature: Feature, vocabulary: np.ndarray | None = None) -> Cells:

@@ -5,7 +5,6 @@ Each reader takes a column of any fitting Arrow type, and rejects the rows that 
 
 import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,6 +128,25 @@ def numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
     return values
 
 
+def numbers_among(cells: Cells) -> np.ndarray:
+    """float64 values, with NaN for anything that is no number. No row is rejected."""
+    array = cells.array
+    if types.is_integer(array.type) or types.is_floating(array.type):
+        return array.cast(pa.float64(), safe=False).to_numpy(False)
+    array = texts(cells)
+    if (values := whole_numbers(array)) is not None:
+        return values
+    array = _booleans_as_digits(pc.ascii_lower(pc.ascii_trim_whitespace(printable(array))))
+    array = pc.if_else(pc.match_substring_regex(array, NUMBER), array, None)
+    return array.cast(pa.float64()).to_numpy(False)
+
+
+def _booleans_as_digits(words: pa.Array) -> pa.Array:
+    return pc.if_else(
+        pc.equal(words, "true"), "1", pc.if_else(pc.equal(words, "false"), "0", words)
+    )
+
+
 def _parsed(cells: Cells, missing: tuple[str, ...]) -> pa.Array:
     array = texts(cells)
     with contextlib.suppress(pa.ArrowInvalid):
@@ -139,9 +157,7 @@ def _parsed(cells: Cells, missing: tuple[str, ...]) -> pa.Array:
     array = pc.if_else(absent, None, array)
     with contextlib.suppress(pa.ArrowInvalid):
         return array.cast(pa.float64())
-    array = pc.if_else(
-        pc.equal(array, "true"), "1", pc.if_else(pc.equal(array, "false"), "0", array)
-    )
+    array = _booleans_as_digits(array)
     wrong = pc.invert(pc.match_substring_regex(array, NUMBER)).fill_null(False)
     cells.reject(wrong.to_numpy(False), "is not a number, written as -1234.5")
     return pc.if_else(wrong, None, array).cast(pa.float64())
@@ -158,11 +174,11 @@ def label_word(text: str) -> str:
 
 
 def binary_labels(
-    cells: Cells, objective: Objective, missing: tuple[str, ...], optional: bool
+    cells: Cells, objective: Objective, missing: tuple[str, ...], rates: bool = True
 ) -> np.ndarray:
-    """1 for a click and 0 for none. A label of −1 stays −1, so a mix of 0 and −1 can be caught.
+    """1 for a click, 0 for none, a rate between them, or NaN if the label is missing.
 
-    If the label is `optional`, a missing one is NaN.
+    A label of −1 stays −1, so a mix of 0 and −1 can be caught.
     """
     named = objective.positive
     positive = [label_word(word) for word in named or POSITIVE]
@@ -174,10 +190,15 @@ def binary_labels(
             return 1
         if word in negative or not (negative or word in absent):
             return -1 if word == "-1" and not named else 0
-        return np.nan if optional and word in absent else np.inf
+        return np.nan if word in absent else np.inf
 
-    labels = _map_distinct(cells, meaning)
-    expected = "0/1, -1/1, true/false or yes/no, or name the click's value in "
+    distinct, codes = _distinct(cells)
+    meanings = numbers_among(cells.holding(distinct))
+    is_rate = (meanings > 0) & (meanings < 1) & (rates and not named)
+    meanings = np.where(is_rate, meanings, np.nan)
+    meanings[~is_rate] = [meaning(text) for text in distinct.filter(~is_rate).to_pylist()]
+    labels = meanings[codes]
+    expected = "0/1, -1/1, true/false, yes/no or a rate from 0 to 1, or name the click's value in "
     expected += f"{objective.key}.positive"
     if named:
         expected = " or ".join(map(repr, (*named, *(objective.negative or ["another"]))))
@@ -194,13 +215,13 @@ def times(cells: Cells) -> np.ndarray:
         except ValueError:
             return np.nan
 
-    moments = _map_distinct(cells, meaning)
+    distinct, codes = _distinct(cells)
+    moments = np.array([meaning(text) for text in distinct.to_pylist()], float)[codes]
     cells.reject(~np.isfinite(moments), "is not a time; use numbers or ISO 8601, as 2024-03-31")
     return moments
 
 
-def _map_distinct(cells: Cells, meaning: Callable[[str], float]) -> np.ndarray:
+def _distinct(cells: Cells) -> tuple[pa.Array, np.ndarray]:
+    """The distinct texts, and the place of each cell among them."""
     coded = texts(cells).fill_null("").dictionary_encode()
-    distinct = printable(usual_spelling(coded.dictionary, cells.array.type))
-    meanings = np.array([meaning(text) for text in distinct.to_pylist()], float)
-    return meanings[coded.indices.to_numpy()]
+    return printable(usual_spelling(coded.dictionary, cells.array.type)), coded.indices.to_numpy()

@@ -10,12 +10,14 @@ import pyarrow as pa
 from ctrdist.config.features import NO_COLUMN, Field
 from ctrdist.config.job import Job
 from ctrdist.config.keys import description
+from ctrdist.config.markers import field_markers
 from ctrdist.config.section import Affects
 from ctrdist.features import bags, buckets, cells, sequences
 from ctrdist.features.cells import Keys
 from ctrdist.features.hashing import crossed_keys, hashed_ids
 from ctrdist.features.layout import Layout, layout_of, ordered_fields, side_by_side
 from ctrdist.features.numeric import scaled
+from ctrdist.features.padding import Padding, padding_of
 from ctrdist.features.vectors import Vectors, vectors
 from ctrdist.features.vocabulary import GENERATIONS, MISSING, UNSEEN, Vocabulary
 from ctrdist.formats.parse import Raw
@@ -27,27 +29,38 @@ Values = dict[str, Keys | Vectors | np.ndarray]
 
 
 class Encoder:
-    def __init__(self, job: Job, fitted: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, job: Job, fitted: Mapping[str, np.ndarray], counting: bool = False) -> None:
         """`fitted` has each `Vocabulary`, and `bounds/`, `moments/` or `length/` with a field's
-        name. After an update it also has `history/` (see `dataset.growth`)."""
+        name. After an update it also has `history/` (see `dataset.growth`).
+
+        While `counting`, the vocabularies are still to be made.
+        """
         self.job, self.fitted, self.fields = job, dict(fitted), ordered_fields(job)
         self.columns = _columns(f for f in self.fields if not f.feature.train_only)
         """The columns that scoring needs."""
         self.training_columns = _columns(self.fields)
+        self.markers = field_markers(job, self.fields)
+        """By field: the values that mean "missing"."""
+        self.padding: dict[str, Padding] = {
+            field.name: padding_of(field, None if counting else self.vocabulary(field))
+            for field in self.fields
+            if field.feature.kind in ("multi", "sequence")
+        }
         names = {field.name: f"{GENERATIONS}{field.table}" for field in self.fields}
         self.generations = {field: fitted[name] for field, name in names.items() if name in fitted}
         """By field. See `GENERATIONS`."""
 
     @functools.cached_property
     def layout(self) -> Layout:
+        fields = ordered_fields(self.job)  # all of them, also for a part that `only` made
         rows = {
             field.table: self.vocabulary(field).size
             if field.counted
             else 2 + len(self.bounds(field))
-            for field in self.fields
+            for field in fields
             if field.table and not field.hash_size
         }
-        lengths = {f.name: self._length(f) or 1 for f in self.fields if f.feature.kind == "vector"}
+        lengths = {f.name: self._length(f) or 1 for f in fields if f.feature.kind == "vector"}
         return layout_of(self.job, rows, lengths)
 
     @functools.cached_property
@@ -69,23 +82,22 @@ class Encoder:
         part = copy.copy(self)
         part.fields = fields
         part.columns = part.training_columns = _columns(fields)
-        part.layout = self.layout
         return part
 
     def read(self, raw: Raw) -> Values:
-        """Parses the columns; no fitted state is needed. Marks unreadable rows of `raw` as bad.
+        """Parses the columns, even before it is fitted. Marks unreadable rows of `raw` as bad.
 
         A `train_only` column that was not read counts as missing, and so does a dropped field.
         """
-        missing = self.job.data.missing
         for column in self.training_columns if self.training_columns != self.columns else ():
             raw.columns.setdefault(column, pa.nulls(len(raw.lines)))
         if any(field.feature.dropped for field in self.fields):
             raw.columns[NO_COLUMN] = pa.nulls(len(raw.lines))
         values: Values = {}
         for fields in side_by_side(self.fields):
-            values |= sequences.history(raw, fields, missing)
+            values |= sequences.history(raw, fields, self.markers, self.padding[fields[0].name])
         for field in self.fields:
+            missing = self.markers[field.name]
             if field.feature.kind == "numeric":
                 values[field.name] = cells.numbers(cells.cells(raw, field.column), missing)
             elif field.feature.kind == "categorical":
@@ -93,9 +105,9 @@ class Encoder:
                     cells.cells(raw, field.column), missing, field.counted
                 )
             elif field.feature.kind == "multi":
-                old = "spelling" in self.job.legacy
-                vocabulary = self.fitted.get(f"vocabulary/{field.table}") if old else None
-                values[field.name] = bags.bag(raw, field, missing, vocabulary)
+                old, padding = "spelling" in self.job.legacy, self.padding[field.name]
+                vocabulary = self.vocabulary(field).keys if old else None
+                values[field.name] = bags.bag(raw, field, missing, padding, vocabulary)
             elif field.feature.kind == "vector":
                 values[field.name] = vectors(raw, field, self._length(field))
         return values
@@ -187,12 +199,6 @@ def _columns(fields: Iterable[Field]) -> list[str]:
     read = (f for f in fields if f.feature.kind != "cross" and not f.feature.dropped)
     named = (column for f in read for column in (f.column, f.feature.values))
     return [column for column in dict.fromkeys(named) if column]
-
-
-def crossed_ids(cross: Field, ids: Mapping[str, np.ndarray]) -> np.ndarray:
-    parts = [ids[name] for name in cross.feature.columns or ()]
-    keys = functools.reduce(crossed_keys, parts, np.zeros(len(parts[0]), np.int64))
-    return hashed_ids(keys, cross.hash_size)
 
 
 def _multi_lookups(

@@ -1,28 +1,32 @@
 """Parses histories: lists of ids in time order, oldest first, which may stand side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from ctrdist.config.features import SEQUENCE_LENGTH, Field
+from ctrdist.config.markers import Markers
 from ctrdist.features import cells
 from ctrdist.features.bags import items_of, places_in_row
 from ctrdist.features.cells import Keys
+from ctrdist.features.padding import Padding, unpadded
 from ctrdist.formats.parse import Raw
 
 
-def history(raw: Raw, fields: Sequence[Field], missing: tuple[str, ...]) -> dict[str, Keys]:
+def history(
+    raw: Raw, fields: Sequence[Field], markers: Mapping[str, Markers], padding: Padding
+) -> dict[str, Keys]:
     """The keys of a sequence and of those beside it, which follow it in `fields`.
 
-    A position is dropped from all of them if the first one's id is missing there, as padding is.
+    A position is dropped from all of them if the first one's id is missing there, or is padding.
     """
     first, count = fields[0], len(raw.lines)
-    found = [_keys(raw, field, missing) for field in fields]
+    found = [_keys(raw, field, markers[field.name]) for field in fields]
     rows = found[0].rows
     assert rows is not None
     lengths = np.bincount(rows, minlength=count)
-    chosen = np.flatnonzero(found[0].keys)
+    chosen = unpadded(np.flatnonzero(found[0].keys), found[0].keys, rows, padding)
     present = np.bincount(rows[chosen], minlength=count)
     limit = first.feature.max_length or SEQUENCE_LENGTH
     chosen = chosen[places_in_row(rows[chosen]) >= (present - limit)[rows[chosen]]]
@@ -46,7 +50,7 @@ def history(raw: Raw, fields: Sequence[Field], missing: tuple[str, ...]) -> dict
     return histories
 
 
-def _keys(raw: Raw, field: Field, missing: tuple[str, ...]) -> Keys:
+def _keys(raw: Raw, field: Field, missing: Markers) -> Keys:
     column = cells.cells(raw, field.column)
     if pa.types.is_map(column.array.type):
         raise column.refusal("a sequence is a list of ids, oldest first")

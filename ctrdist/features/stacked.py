@@ -2,8 +2,10 @@
 
 The values of all id fields are stacked into one column, and those of all numbers into another. The
 usual cell readers parse the two, so a request costs the same few calls however many fields it has.
+Fields with other markers of missing values make a stack of their own.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ctrdist.config.features import Field
+from ctrdist.config.markers import Markers
 from ctrdist.features import cells, kernels
-from ctrdist.features.encoder import Encoder, crossed_ids
+from ctrdist.features.encoder import Encoder
 from ctrdist.features.numeric import scaled
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.frames import IN_MEMORY
@@ -37,6 +41,15 @@ class Encoded(NamedTuple):
     """[`fields`, rows] both, as masks."""
 
 
+class _Stack(NamedTuple):
+    """Fields that have the same markers."""
+
+    missing: Markers
+    columns: list[str]
+    places: list[int]
+    """Theirs among all the id fields, or all the numbers."""
+
+
 class StackedEncoder:
     def __init__(self, encoder: Encoder) -> None:
         served = [field for field in encoder.fields if not field.feature.train_only]
@@ -45,10 +58,10 @@ class StackedEncoder:
         self._scaled = [field for field in served if field.is_number]
         self._crosses = [field for field in served if field.feature.kind == "cross"]
         self.fields = [*self._keyed, *self._bucketed, *self._scaled]
-        self._key_columns = [field.column for field in self._keyed]
-        self._number_columns = [field.column for field in (*self._bucketed, *self._scaled)]
+        self._key_stacks = _stacks(self._keyed, encoder.markers)
+        self._number_stacks = _stacks([*self._bucketed, *self._scaled], encoder.markers)
         self.others = [f for f in served if f.feature.kind in ("multi", "sequence", "vector")]
-        self._missing, self._lookup_count = encoder.job.data.missing, len(encoder.layout.lookups)
+        self._encoder, self._lookup_count = encoder, len(encoder.layout.lookups)
         self._lookup = {lookup.field: i for i, lookup in enumerate(encoder.layout.lookups)}
         self._lookups = np.array([self._lookup[f.name] for f in self.fields if f.table], int)
         vocabularies = [encoder.vocabulary(field) for field in self._keyed]
@@ -69,8 +82,8 @@ class StackedEncoder:
         self._logs = np.array([field.feature.scale == "log" for field in self._scaled], bool)
 
     def encode(self, rows: Records, shared: Mapping[str, Any], count: int) -> Encoded:
-        keys, as_given = _stacked(self._key_columns, rows, shared, count, self._keys)
-        (x,) = _stacked(self._number_columns, rows, shared, count, self._numbers)
+        keys, as_given = _read_stacks(self._key_stacks, rows, shared, count, self._keys)
+        (x,) = _read_stacks(self._number_stacks, rows, shared, count, self._numbers)
         keyed = kernels.key_ids(keys, as_given, *self._vocabularies)
         bucketed, near_a_bound = kernels.bucket_ids(x, *self._bounds)
         if near_a_bound:
@@ -79,7 +92,7 @@ class StackedEncoder:
         ids[self._lookups] = np.concatenate([keyed, bucketed])
         for cross in self._crosses:
             parts = {name: ids[self._lookup[name]] for name in cross.feature.columns or ()}
-            ids[self._lookup[cross.name]] = crossed_ids(cross, parts)
+            ids[self._lookup[cross.name]] = self._encoder.crossed_ids(cross, parts)
         numbers = np.zeros((count, 0), np.float32)
         if self._scaled:
             mean, deviation = self._moments
@@ -89,26 +102,53 @@ class StackedEncoder:
         unseen[: len(keys)] = (keyed == 1) & self._counted
         return Encoded(ids, numbers, missing, unseen)
 
-    def _keys(self, values: list[Any]) -> list[np.ndarray]:
+    def _keys(self, missing: Markers, values: list[Any]) -> list[np.ndarray]:
         try:
             column = _cells(pa.array(values, pa.string()))
         except (pa.ArrowTypeError, pa.ArrowInvalid):
             column = _cells(pa.array(list(map(_as_text, values)), pa.string()))
-        found = cells.keys(column, self._missing, for_vocabulary=True)
-        if found.as_given is not None and self._missing:  # a hashed field would not respell it
+        found = cells.keys(column, missing, for_vocabulary=True)
+        if found.as_given is not None and missing:  # a hashed field would not respell it
             raise Unusual
         return [found.keys, found.keys if found.as_given is None else found.as_given]
 
-    def _numbers(self, values: list[Any]) -> list[np.ndarray]:
+    def _numbers(self, missing: Markers, values: list[Any]) -> list[np.ndarray]:
         try:
             column = _cells(pa.array(values, pa.float64()))
         except (pa.ArrowTypeError, pa.ArrowInvalid):
             texts = [repr(value) if type(value) is float else _as_text(value) for value in values]
             column = _cells(pa.array(texts, pa.string()))
-        numbers = cells.numbers(column, self._missing)
+        numbers = cells.numbers(column, missing)
         if column.raw.bad:
             raise Unusual
         return [numbers]
+
+
+def _stacks(fields: Sequence[Field], markers: Mapping[str, Markers]) -> list[_Stack]:
+    stacks: dict[Markers, _Stack] = {}
+    for place, field in enumerate(fields):
+        stack = stacks.setdefault(markers[field.name], _Stack(markers[field.name], [], []))
+        stack.columns.append(field.column)
+        stack.places.append(place)
+    return list(stacks.values()) or [_Stack((), [], [])]
+
+
+def _read_stacks(
+    stacks: Sequence[_Stack],
+    rows: Records,
+    shared: Mapping[str, Any],
+    count: int,
+    read: Callable[[Markers, list[Any]], list[np.ndarray]],
+) -> list[np.ndarray]:
+    """Each of `read`'s results as [fields, rows], in the order of the fields."""
+    results = [
+        _stacked(stack.columns, rows, shared, count, functools.partial(read, stack.missing))
+        for stack in stacks
+    ]
+    if len(stacks) == 1:
+        return results[0]
+    order = np.argsort([place for stack in stacks for place in stack.places])
+    return [np.concatenate(parts)[order] for parts in zip(*results, strict=True)]
 
 
 def _stacked(

@@ -56,10 +56,15 @@ class Vocabulary:
         ids[keys == 0] = MISSING
         return ids
 
+    @property
+    def key_rows(self) -> slice | np.ndarray:
+        """Indexes a table by the keys, in their order."""
+        return slice(FIRST_ROW, None) if self.rows is None else self.rows
+
     def row_keys(self) -> np.ndarray:
         """[size]: the key of each row, or 0 for a reserved or free one."""
         keys = np.zeros(self.size, np.int64)
-        keys[slice(FIRST_ROW, None) if self.rows is None else self.rows] = self.keys
+        keys[self.key_rows] = self.keys
         return keys
 
     def changed_to(self, keys: np.ndarray) -> "Vocabulary":

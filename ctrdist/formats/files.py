@@ -48,10 +48,14 @@ class Chunk:
     """The number of its first line or row in the file."""
     dialect: Dialect = Dialect("parquet")
     place: tuple[int, ...] = ()
-    """(file, part, chunk) numbers. They seed the random split and down-sampling of its rows."""
+    """(file, part, chunk) numbers."""
     file_bytes: int = 0
     bounds: RowBounds = _NO_ROWS
     """For text: where its rows are."""
+
+    @property
+    def file_number(self) -> int:
+        return self.place[0]
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def check_columns(files: Sequence[storage.File], data: Data, wanted: Sequence[st
     names: dict[str, str] = {}
     # The first file nearly always has them all, and the last is the likeliest to have a new one.
     for some in (files[:1], files[:0:-1]):
-        for found in ahead(lambda file: _column_names(file.uri, data, wanted), some, REQUESTS):
+        for found in ahead(lambda file: columns_of(file.uri, data, wanted), some, REQUESTS):
             names |= {fold(name): name for name in found}
             if all(fold(name) in names for name in wanted):
                 return
@@ -97,7 +101,7 @@ def check_columns(files: Sequence[storage.File], data: Data, wanted: Sequence[st
         dialect.positions(files[0].uri + others, wanted, list(names.values()))
 
 
-def _column_names(uri: str, data: Data, wanted: Sequence[str]) -> list[str]:
+def columns_of(uri: str, data: Data, wanted: Sequence[str]) -> list[str]:
     with opened(uri) as source:
         if (kind := format_of(source)) == "parquet" or data.format == "parquet":
             names = source.parquet().schema_arrow.names
@@ -222,7 +226,7 @@ def _parquet_chunks(source: storage.Source, span: Span, wanted: Sequence[str]) -
     sizes = [parquet.metadata.row_group(i).num_rows for i in range(parquet.num_row_groups)]
     start, stop = (len(sizes) * part // span.parts for part in (span.part, span.part + 1))
     columns = [name for name in present if fold(name) in names]
-    # Chunks seed the random split, so a change to this formula would move rows between splits.
+    # Under `legacy: [chunk_draws]`, chunks seed the random split, so this formula must stay.
     width = len(columns) if len(columns) >= len(names) else len(present)
     rows = min(2**15, max(2**10, 2**21 // max(width, 1)))
     columns = columns or present[:1]

@@ -17,8 +17,14 @@ from ctrdist.model.usual_offset import newton_sums
 
 
 class Network(nn.Module):
-    def __init__(self, job: Job, layout: Layout, label_mean: float | Sequence[float] = 0.5) -> None:
-        """`label_mean` is that of each task, or one for all. The bias starts at it."""
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        label_mean: float | Sequence[float] = 0.5,
+        label_deviation: Sequence[float] = (),
+    ) -> None:
+        """`label_mean` is that of each task, or one for all. The scores start at it."""
         super().__init__()
         head, self.objectives = head_class(job.model), job.objectives
         reads, tasks = what_it_reads(job.model), len(self.objectives)
@@ -37,6 +43,9 @@ class Network(nn.Module):
         self.widths = {lookup.table: self.group_widths[lookup.group] for lookup in layout.lookups}
         """The width of each table's rows."""
         means = label_mean if isinstance(label_mean, Sequence) else [label_mean] * tasks
+        self.label_moments = _label_moments(job, self.head, means, label_deviation or [1] * tasks)
+        """[2, tasks]: a regression's score is mean + deviation · the head's output, so that the
+        label's unit changes nothing. None if no task needs that."""
         self.bias = nn.Parameter(torch.tensor([self._first_bias(t, means) for t in range(tasks)]))
         self.usual_offset = nn.Buffer(torch.zeros(tasks)) if TRAIN_ONLY in layout.groups else None
         """What scoring adds in place of the `train_only` features. The trainer estimates it."""
@@ -67,7 +76,11 @@ class Network(nn.Module):
             logits = logits + self._offsets(vectors)
         elif self.usual_offset is not None:
             logits = logits + self.usual_offset
-        return logits + (self.bias if self.training else self.bias + self.correction)
+        logits = logits + (self.bias if self.training else self.bias + self.correction)
+        if self.label_moments is None:
+            return logits
+        mean, deviation = self.label_moments.unbind()
+        return mean + deviation * logits
 
     def usual_offset_sums(
         self, separate_logits: Tensor, vectors: Groups, labels: Tensor, weights: Tensor | None
@@ -86,6 +99,9 @@ class Network(nn.Module):
         """[batch, tasks] twice → [batch, tasks]: the head's own `task_losses`, or the usual."""
         if own := getattr(self.head, "task_losses", None):
             return self._by_task(own(logits, labels), len(logits), "task_losses")
+        if self.label_moments is not None:
+            _, deviation = self.label_moments.unbind()
+            logits, labels = logits / deviation, labels / deviation
         kinds = (
             binary_cross_entropy_with_logits if o.binary else mse_loss for o in self.objectives
         )
@@ -124,7 +140,7 @@ class Network(nn.Module):
     def _first_bias(self, task: int, means: Sequence[float]) -> float:
         objective, rate = self.objectives[task], means[task]
         if not objective.binary:
-            return rate
+            return rate if self.label_moments is None else 0.0
         rate /= 1 if objective.after is None else means[objective.after] or 1
         rate = min(max(rate, 1e-6), 1 - 1e-6)
         return math.log(rate / (1 - rate))
@@ -137,3 +153,15 @@ class Network(nn.Module):
                 f"but must give [batch, {tasks}]: one value for each of `shape.tasks`"
             )
         return values.reshape(rows, tasks)
+
+
+def _label_moments(
+    job: Job, head: nn.Module, means: Sequence[float], deviations: Sequence[float]
+) -> Tensor | None:
+    """A head with its own loss decides for itself what its outputs mean."""
+    is_binary = [objective.binary for objective in job.objectives]
+    if all(is_binary) or hasattr(head, "task_losses") or "label_units" in job.legacy:
+        return None
+    each = zip(is_binary, means, deviations, strict=True)
+    moments = [(0, 1) if binary else (mean, deviation) for binary, mean, deviation in each]
+    return nn.Buffer(torch.tensor(moments, dtype=torch.float32).T.contiguous())

@@ -12,7 +12,7 @@ from ctrdist.config.section import Affects
 from ctrdist.console import discard
 from ctrdist.suggest.sizing import with_sized_defaults
 
-_KEPT_WITH_THE_WEIGHTS = ("spelling",)
+_KEPT_WITH_THE_WEIGHTS = ("spelling", "label_units")
 """The `legacy` rules that a model's weights rest on. The others end with the run that had them."""
 
 
@@ -35,6 +35,10 @@ def settled(job: Job, run_dir: str | None = None, hold_out: bool = False) -> Set
         source = use_outcome(run, lambda found: found.origin, discard)
         encoder = Affects.ENCODING | Affects.VOCABULARY
         job = _inheriting(job, source, encoder | Affects.MODEL if job.train.warm_start else encoder)
+        if job.train.warm_start:  # a dropout layer shifts the names of the weights after it
+            earlier = keys_of(source.job)
+            dropouts = (name for name in defaulted if name.endswith(".dropout") and name in earlier)
+            job = changed(job, {name: earlier[name].value for name in dropouts})
         if "legacy" in defaulted:
             job = changed(job, {"legacy": inherited_rules(source.job.legacy)})
     return Settled(with_sized_defaults(job, hold_out), defaulted)

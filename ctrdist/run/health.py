@@ -137,8 +137,11 @@ class Health:
     def _largest_inputs(self, split: str) -> list[tuple[float, str, str]]:
         """(the largest magnitude, column, advice) for each input, in a sample of the split."""
         layout, data, objectives = self._launch.layout, self._job.data, self._job.objectives
+        labels = dict(zip(layout.labels, objectives, strict=True))
+        if self._trainer.network.label_moments is not None:  # their size can't matter
+            labels = {}
         inputs = {
-            **{c: (o.label, "rescale it") for c, o in zip(layout.labels, objectives, strict=True)},
+            **{column: (objective.label, "rescale it") for column, objective in labels.items()},
             **{f"vector{k}": (name, "rescale it") for k, name in enumerate(layout.vectors)},
             "weight": (data.weight or "", "rescale it"),
             **{

@@ -57,7 +57,16 @@ def work(
             stack.enter_context(
                 watched(job, rank, world, lambda: trainer.clock.laps if trainer else 0)
             )
-        trainer = Trainer(job, launch.layout, device, split.label_means, rows, node, gpu_bytes)
+        trainer = Trainer(
+            job,
+            launch.layout,
+            device,
+            split.label_means,
+            rows,
+            node,
+            gpu_bytes,
+            split.label_deviations,
+        )
         status.facts["nodes"] = trainer.tables.nodes
         if job.train.compile is True and not trainer.compiled:
             status.log("Warning: train.compile needs g++, so the head runs uncompiled.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ctrdist.config.features import Field
 from ctrdist.errors import JobError
-from ctrdist.features.encoder import Encoder, crossed_ids
+from ctrdist.features.encoder import Encoder
 from ctrdist.features.layout import side_by_side
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.frames import IN_MEMORY, chunks_to_score
@@ -113,7 +113,7 @@ class SplitEncoder:
         columns = {}
         for cross in self._crosses:
             parts = {name: np.resize(ids[name], size) for name in cross.feature.columns or ()}
-            columns[f"id{lookups[cross.name]}"] = pa.array(crossed_ids(cross, parts))
+            columns[f"id{lookups[cross.name]}"] = pa.array(self._encoder.crossed_ids(cross, parts))
         return columns
 
 

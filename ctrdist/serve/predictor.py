@@ -106,7 +106,7 @@ class Predictor:
             raise JobError("this model has first-order weights only, and no vectors")
         table = pa.table({field: as_array([values] if np.isscalar(values) else values, field)})
         column = cells.cells(raw := parse(Chunk(IN_MEMORY, table), [field], ""), field)
-        missing, numeric = self.job.data.missing, found.feature.kind == "numeric"
+        missing, numeric = self.encoder.markers[field], found.feature.kind == "numeric"
         held = (
             cells.numbers(column, missing)
             if numeric

@@ -81,7 +81,11 @@ def _prepared_3(manifest: Content) -> Content:
 
 
 def _prepared_4(manifest: Content) -> Content:
-    return {"held_out": [], "profiles": {}} | manifest
+    splits = {
+        name: {"label_deviations": [1] * len(split["label_means"])} | split
+        for name, split in manifest["splits"].items()
+    }
+    return {"held_out": [], "profiles": {}} | manifest | {"splits": splits}
 
 
 def _checkpoint_2(manifest: Content) -> Content:

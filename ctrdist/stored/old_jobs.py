@@ -61,14 +61,38 @@ JOB: Tree = {
 def migrated(job: Tree) -> Tree:
     """The job with every key that its model or its rows depend on, in today's terms."""
     job = _merged(_defaults_of(job), job)
-    legacy = ["fingerprints", "spelling"]
+    legacy = _legacy_rules(job)
     job["train"]["accept"] = False
     for feature in job["features"].values():
         feature["dropped"] = False
+        has_markers = feature["kind"] not in ("cross", "vector")
+        feature["missing"] = job["data"]["missing"] if has_markers else None
     if job["tables"]["initial_sum"] is None:
         job["tables"]["initial_sum"] = 0
-        legacy.append("padded_rate")
     return job | {"legacy": legacy}
+
+
+def _legacy_rules(job: Tree) -> list[str]:
+    """Those that make a difference to this job."""
+    data, tasks = job["data"], job["tasks"].values()
+    kinds = [task["kind"] for task in tasks] or [job["task"]]
+    is_random = data["split"]["valid"] or data["split"]["test"] or data["keep_negatives"] < 1
+    has_vocabulary = any(
+        feature["kind"] in ("categorical", "multi") and not feature["hash_size"]
+        for feature in job["features"].values()
+    )
+    applies = {
+        "fingerprints": True,
+        "spelling": True,
+        "padded_rate": job["tables"]["initial_sum"] is None,
+        "marked_labels": data["missing"],
+        "whole_labels": data["max_bad_share"] and "binary" in kinds,
+        "dropped_pending": any(task["after"] for task in tasks),
+        "label_units": "regression" in kinds,
+        "chunk_draws": is_random,
+        "untrained_unseen": has_vocabulary,
+    }
+    return [rule for rule, matters in applies.items() if matters]
 
 
 def defaulted(job: Tree) -> list[str]:

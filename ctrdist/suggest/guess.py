@@ -45,6 +45,12 @@ def guess_label(sample: Sample, given: str | None, positive: str | None) -> Gues
         raise JobError(f"the column {name!r} holds no labels; `ctrdist predict` scores such rows")
     if positive is None and set(words) <= {*cells.POSITIVE, *cells.NEGATIVE}:
         return Guess(settings, doubt=doubt)
+    if positive is None and all(re.match(cells.NUMBER, w) and 0 <= float(w) <= 1 for w in words):
+        doubt = (
+            f"the label {name!r} lies between 0 and 1, so it is taken for a click rate; name the "
+            "impressions in data.weight, or set `task: regression`"
+        )
+        return Guess(settings, doubt=doubt)
     if positive is None and len(words) == 2:
         positive = shown[words.most_common()[-1][0]]
         doubt += f"{'; ' * bool(doubt)}took {positive!r}, the rarer label, for a click (--positive)"
@@ -100,9 +106,7 @@ def guess_feature(name: str, sample: Sample) -> Guess:
         return Guess(ids.settings, ids.why, "taken for categories; write numbers as 1234.5")
     if numeric.mean() > 0.9:
         stray = values.filter(~numeric)[0].as_py()
-        doubt = (
-            f"mostly numbers, but taken for categories; if {stray!r} means none, see data.missing"
-        )
+        doubt = f"mostly numbers, but taken for categories; if {stray!r} means none, see `missing`"
         return Guess(ids.settings, ids.why, doubt)
     return ids
 
@@ -137,7 +141,7 @@ def _bag(column: pa.Array, sample: Sample) -> Guess:
         if slots > 256:
             return Guess(settings, "", "too many ids for slots, so summed; make fields by id_range")
         doubt = f"a slot for each of up to {slots} ids; a longer row is refused"
-        settings |= {"pooling": "slots", "max_length": slots, "sort_ids": True}
+        settings |= {"pooling": "slots", "max_length": slots}
         return Guess(settings, "id:value pairs", doubt)
     if pa.types.is_floating(items.type) and (vector := _vector(lengths, items)):
         return vector

@@ -20,6 +20,8 @@ def leaks(sample: Sample, target: Mapping[str, Any], names: Iterable[str]) -> di
     """A warning for each of these columns that needs one. `target` holds the label's job keys."""
     texts, binary = sample.columns[target["label"]], target.get("task") != "regression"
     labels = _as_numbers(texts)
+    if "positive" not in target and ((labels > 0) & (labels < 1)).any():  # rates
+        binary = False
     if binary:
         positive = {label_word(target["positive"])} if "positive" in target else POSITIVE
         words = [label_word(text or "") for text in texts.to_pylist()]

@@ -61,6 +61,8 @@ def evaluate(
                 weights = logits.new_ones(len(logits)) if batch.weights is None else batch.weights
                 kept.append(torch.stack([logits, batch.labels, weights[:, None].expand_as(logits)]))
         metrics.join_workers()
+        for _, labels, weights in kept or ():
+            weights *= metrics.pending.row_factors(labels)
     return metrics
 
 

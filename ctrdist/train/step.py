@@ -14,6 +14,7 @@ from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.model import usual_offset
 from ctrdist.model.network import Network
+from ctrdist.model.pending import with_expected_labels
 from ctrdist.model.positions import Jagged
 from ctrdist.train import runtime
 from ctrdist.train.bucket import Bucket
@@ -52,6 +53,7 @@ class Trainer:
         rows: int = 0,
         node: str = socket.gethostname(),
         gpu_bytes: int | None = None,
+        label_deviation: Sequence[float] = (),
     ) -> None:
         runtime.check_own_card(device, f"the node {node}")
         self.job, self.device, self.clock = job, device, Clock(device)
@@ -59,7 +61,7 @@ class Trainer:
         bf16 = torch.tensor(float(runtime.uses_bf16(job, device)), device=device)
         dist.all_reduce(bf16, dist.ReduceOp.MIN)
         self.bf16, self.compiled = bool(bf16), runtime.compiles(job, rows, device)
-        self.network = Network(job, layout, label_mean).to(device)
+        self.network = Network(job, layout, label_mean, label_deviation).to(device)
         self.tables = ShardedTables(
             job, layout, self.network.widths, device, self.bf16, node, gpu_bytes, self.compiled
         )
@@ -68,11 +70,14 @@ class Trainer:
         """[loss, weight] summed since the last log line, then the run's [trained, skipped] rows."""
         self.last_inputs: tuple[Tensor, dict[str, Tensor]] | None = None
         self._task_weights = torch.tensor([o.weight for o in job.objectives], device=device)
+        is_funnel = any(objective.after is not None for objective in job.objectives)
+        self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
         self._parameters = [p for p in self.network.parameters() if p.requires_grad]
+        the_same_on_all_ranks = self.network.usual_offset, self.network.label_moments
         buffers = [
             buffer
             for buffer in self.network.buffers()
-            if buffer.is_floating_point() and buffer is not self.network.usual_offset
+            if buffer.is_floating_point() and all(buffer is not x for x in the_same_on_all_ranks)
         ]
         self._bucket = Bucket(self._parameters, buffers, len(job.objectives))
         self._largest_offset_changes = usual_offset.largest_changes(job.objectives).to(device)
@@ -193,6 +198,8 @@ class Trainer:
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
             separate = self.network.separate_logits(dense_features, vectors)
         logits = self.network.joint(separate)
+        if self._fills_pending:
+            labels = with_expected_labels(self.network.objectives, labels, separate)
         if self.job.tasks:  # a missing label is NaN
             losses = self.network.losses(logits, labels.nan_to_num())
             losses = torch.where(labels.isnan(), 0, losses) * self._task_weights

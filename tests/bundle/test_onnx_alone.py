@@ -12,9 +12,9 @@ import pytest
 
 from ctrdist import api
 from ctrdist.export import Predictor
+from tests.daily.test_update import ADDED, day
 from tests.jobs import FEATURES, make_job, write_csv
 from tests.rankers import ranker_job, ranker_rows
-from tests.run.test_update import ADDED, day
 from tests.serve.test_requests import MORE
 
 SCRIPT = Path(__file__).parents[2] / "docs/onnx_scorer.py"
@@ -41,7 +41,7 @@ def test_an_updated_model_of_every_kind_of_field(tmp_path):
         "pooling": "slots",
         "max_length": 3,
     }
-    features = FEATURES | MORE | {"slots": slots}
+    features = FEATURES | MORE | {"slots": slots, "age": FEATURES["age"] | {"missing": [30, 31]}}
     api.train(
         job := make_job(tmp_path, {"features": features, "data.missing": "u3", "data.valid": None})
     )
@@ -61,8 +61,16 @@ def test_an_updated_model_of_every_kind_of_field(tmp_path):
         )
 
 
-def test_histories_vectors_and_tasks(tmp_path):
-    api.train(job := ranker_job(tmp_path, {}))
-    assert_scores_agree(
-        tmp_path, job.run_dir, write_csv(tmp_path / "rows.csv", ranker_rows(100, seed=3))
-    )
+def test_padded_histories_vectors_tasks_dropped_features_and_reused_rows(tmp_path):
+    api.train(job := ranker_job(tmp_path, {"features.user.expire_after": 1}))
+    rows = [row | {"user": f"new {row['user']}"} for row in ranker_rows(200, seed=3)]
+    dropped = "features.price=null", "features.searches=null"
+    path = write_csv(tmp_path / "day.csv", rows)
+    api.update(job.run_dir, path, tmp_path / "new", *dropped, accept=True)
+    for number, row in enumerate(rows):
+        padding = ["-1" if number % 2 else "0"] * (number % 5)
+        for column in ("history", "history_categories", "cart"):
+            row[column] = "|".join(filter(None, [row[column], *padding]))
+        del row["price"], row["searches"]
+    folder = assert_scores_agree(tmp_path, tmp_path / "new", write_csv(tmp_path / "rows.csv", rows))
+    assert list(folder.glob("generations-*"))

@@ -74,7 +74,7 @@ def test_a_vocabulary_holds_the_frequent_values_of_the_training_split(tmp_path):
 
 def test_counts_become_the_buckets_of_their_squared_logarithm(tmp_path):
     encoder, counts = (
-        fitted_on(tmp_path, [1], {"kind": "numeric", "buckets": "log_squared"}),
+        fitted_on(tmp_path, [1, 2], {"kind": "numeric", "buckets": "log_squared"}),
         range(3000),
     )
     ids = encode(encoder, a=counts, b=[1] * 3000)["id0"]
@@ -108,7 +108,7 @@ def test_a_bag_is_cut_at_its_limit_and_may_take_its_values_from_a_column(tmp_pat
 
 
 def test_fields_that_share_a_table_share_its_ids(tmp_path):
-    write_csv(tmp_path / "train.csv", [{"label": 1, "a": "x", "b": "y|z"}])
+    write_csv(tmp_path / "train.csv", [{"label": n, "a": "x", "b": "y|z"} for n in (0, 1)])
     features = {"a": {"table": "t"}, "b": {"kind": "multi", "table": "t"}}
     job = make_job(tmp_path, {"features": features, "data.valid": None})
     rows = encode(encoder := prepare(job).encoder(job), a=["z"], b=["z"])

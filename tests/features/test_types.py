@@ -36,7 +36,6 @@ WORDS = ["a", "b c", "it's", 'say "x"', "é\\", "7", "x,y"]
 MARCH = datetime.datetime(2024, 3, 1)
 ROW = st.fixed_dictionaries(
     {
-        "label": st.integers(0, 1),
         "site": maybe([0, 7, -3, 2**40]),
         "page": maybe(WORDS),
         "user": maybe([uuid.UUID(int=3), *(uuid.uuid5(uuid.NAMESPACE_OID, w) for w in "ab")]),
@@ -70,6 +69,7 @@ def encode(encoder, rows):
 @given(st.lists(ROW, min_size=6, max_size=14))
 def test_every_form_of_a_table_gives_the_same_encoded_rows(tmp_path_factory, rows):
     folder, expected, encoders = tmp_path_factory.mktemp("forms"), None, []
+    rows = [{"label": number % 2} | row for number, row in enumerate(rows)]
     sources = dict(forms.files(rows, folder))
     sources |= {
         name: make(rows)
@@ -78,6 +78,7 @@ def test_every_form_of_a_table_gives_the_same_encoded_rows(tmp_path_factory, row
     }
     for name, source in sources.items():
         changes = {"features": forms.FEATURES, "data.valid": None}
+        changes["legacy"] = ["untrained_unseen"]  # so that training rows keep all their ids
         job = make_job(
             folder, changes | {"data.train": as_files(source, f"{folder}/stored")}, rows=1
         )
@@ -317,7 +318,7 @@ def test_the_mark_of_a_missing_number_is_found_in_float32(tmp_path):
     ],
 )
 def test_hashes_and_vocabularies_of_format_1_hold_ids_as_they_came(tmp_path, array, spelled):
-    assert column(encoder_of(tmp_path, {}, [spelled]), array) == [2]
+    assert column(encoder_of(tmp_path, {}, [spelled], legacy=["spelling"]), array) == [2]
     expected = hashed_ids(text_keys(pa.array([spelled])), 10**6).tolist()
     assert column(encoder_of(tmp_path, {"hash_size": 10**6}), array) == expected
 
@@ -349,7 +350,7 @@ def test_pairs_that_have_been_through_json(tmp_path, cell):
 
 
 def test_brackets_are_part_of_an_id_that_was_learned_so_or_if_the_job_says_so(tmp_path):
-    learned = encoder_of(tmp_path, {"kind": "multi"}, [b"[300,250]"])
+    learned = encoder_of(tmp_path, {"kind": "multi"}, [b"[300,250]"], legacy=["spelling"])
     assert column(learned, ["[300,250]", "[1,2]"]) == [[2], [1, 1]]
     literal = encoder_of(tmp_path, {"kind": "multi", "printed_lists": False})
     assert column(literal, ["[1,2]", "[a, b]"]) == [[1], [1]]

@@ -82,7 +82,9 @@ def test_an_id_that_a_float_has_rounded_is_refused(tmp_path):
 
 
 def test_allowed_bad_rows_are_counted_and_listed(tmp_path):
-    (tmp_path / "train.csv").write_bytes(HEADER + GOOD * 20 + b"1,u1\n" + b"x" + GOOD[1:])
+    (tmp_path / "train.csv").write_bytes(
+        HEADER + (GOOD + b"0" + GOOD[1:]) * 10 + b"1,u1\n" + b"x" + GOOD[1:]
+    )
     prepared = prepare(make_job(tmp_path, {"data.max_bad_share": 0.1}))
     assert (prepared.splits["train"].rows, prepared.bad_rows) == (20, 2)
     with open(f"{prepared.uri}/bad_rows.jsonl") as file:

@@ -93,7 +93,10 @@ def test_the_order_of_a_libsvm_rows_ids_changes_no_score(tmp_path):
 def test_qids_and_comments_are_no_features(tmp_path):
     for name in ("plain", "qid"):
         api.init(libsvm(tmp_path / name, qid=name == "qid"), tmp_path / f"{name}.yaml")
-    plain, with_qids = (api.prepare(tmp_path / f"{name}.yaml") for name in ("plain", "qid"))
+    undrawn = "data.split.valid=0", "legacy=[untrained_unseen]"  # comments move the rows' numbers
+    plain, with_qids = (
+        api.prepare(tmp_path / f"{name}.yaml", *undrawn) for name in ("plain", "qid")
+    )
     assert with_qids.rows_read == 300 and rows_of(with_qids) == rows_of(plain)
     assert parsed(tmp_path / "qid", wanted=("qid",))[0][10] == (51, "1")
 

@@ -29,7 +29,10 @@ def predictor(request, tmp_path_factory):
     """Of an updated run, so that its vocabulary has rows of its own, in several shards."""
     folder = tmp_path_factory.mktemp("requests")
     missing = ["?", "-1"] if request.param == "fp16" else []
-    api.train(job := make_job(folder, {"features": FEATURES | MORE, "data.missing": missing}))
+    changes = {"features": FEATURES | MORE, "data.missing": missing}
+    if request.param == "int8":
+        changes |= {"features.user.missing": ["?", 7], "features.q.missing": [25, -1]}
+    api.train(job := make_job(folder, changes))
     api.update(
         job.run_dir, day(folder, 1, ["4.99", "2024-01-02", "7", "true", "u1"]), folder / "new"
     )

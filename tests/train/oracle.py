@@ -4,6 +4,8 @@ import math
 import zlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -97,11 +99,31 @@ def look_up(batch, layout, weights, rows):
     return groups, [Padded(torch.arange(n.max()) < n[:, None]) for n in real], used
 
 
-def total_loss(job, logits, labels, w):
+def with_pending_labels(job, scores, labels):
+    """A pending label is the earlier task's times the model's conditional probability."""
+    labels = labels.clone()
+    for number, task in enumerate(job.objectives):
+        for row in range(len(labels)) if task.after is not None else ():
+            if labels[row, number].isnan():
+                conditional = scores[row, number] / scores[row, task.after]
+                labels[row, number] = labels[row, task.after] * conditional.item()
+    return labels
+
+
+def label_deviations(launch):
+    shards = launch.prepared.splits["train"].shards
+    rows = pa.concat_tables(map(pq.read_table, shards)).to_pandas()
+    known = {column: rows.dropna(subset=column) for column in launch.layout.labels}
+    return [math.sqrt(np.cov(r[c], aweights=r.get("weight"), ddof=0)) for c, r in known.items()]
+
+
+def total_loss(job, logits, labels, w, deviations):
     total = 0
-    for task, z, y in zip(job.objectives, logits.T, labels.T, strict=True):
+    for task, z, y, s in zip(job.objectives, logits.T, labels.T, deviations, strict=True):
         z, y, own = (x[~y.isnan()] for x in (z, y, w))
-        total += task.weight * own @ (z.exp().log1p() - y * z if task.binary else (z - y) ** 2)
+        total += (
+            task.weight * own @ (z.exp().log1p() - y * z if task.binary else ((z - y) / s) ** 2)
+        )
     return total
 
 
@@ -122,7 +144,8 @@ def plain_training(job, skipped=()):
     """The loss of each step that is not skipped, and the final weights by their stored names."""
     launch = launch_of(job)
     layout, order = launch.layout, launch.order
-    network = Network(job, layout, launch.prepared.splits["train"].label_means)
+    deviations = label_deviations(launch)
+    network = Network(job, layout, launch.prepared.splits["train"].label_means, deviations)
     head = {f"network/{name}": weight for name, weight in network.named_parameters()}
     weights = head | {
         f"tables/{name}": first_table(job, name, rows, network.widths[name]).requires_grad_()
@@ -137,10 +160,11 @@ def plain_training(job, skipped=()):
         groups, positions, used = look_up(batch, layout, weights, len(y))
         inputs = torch.tensor(batch.numbers).view(len(y), -1), groups, positions
         z = network(*inputs)
+        y = with_pending_labels(job, network.scores(z), y)
         w = torch.ones(len(y)) if batch.weights is None else torch.tensor(batch.weights)
         if network.usual_offset is not None:
             move_usual_offset(job, network, inputs, y, w, step)
-        total = total_loss(job, z, y, w)
+        total = total_loss(job, z, y, w, deviations)
         losses.append((total / w.sum()).item())
         wanted = [*groups.values(), *weights.values()]
         found = torch.autograd.grad(total / len(y), wanted, materialize_grads=True)

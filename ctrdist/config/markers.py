@@ -1,0 +1,62 @@
+"""Which values mean "missing" in each field and label.
+
+`data.missing` is one list for the whole job, but 0 and −1 are in it to pad lists, and are ordinary
+values elsewhere.
+"""
+
+from collections.abc import Sequence
+
+from ctrdist.config.features import Field
+from ctrdist.config.job import Job
+from ctrdist.config.tasks import Objective
+
+Markers = tuple[str, ...]
+
+PADDING_IDS = (0, -1)
+_LISTS = ("multi", "sequence")
+
+
+def field_markers(job: Job, fields: Sequence[Field]) -> dict[str, Markers]:
+    """By the name of each of the job's `fields`."""
+    for_ids = _without(job.data.missing, PADDING_IDS if _has_lists(job) else ())
+    for_numbers = _for_numbers(job)
+    markers = {}
+    for field in fields:
+        feature = field.feature
+        if feature.missing is not None:
+            markers[field.name] = feature.missing
+        elif feature.kind == "numeric":
+            markers[field.name] = for_numbers
+        elif feature.kind == "categorical" or feature.beside:  # the first sequence marks padding
+            markers[field.name] = for_ids
+        elif feature.kind in _LISTS:
+            markers[field.name] = job.data.missing
+        else:
+            markers[field.name] = ()
+    return markers
+
+
+def label_markers(job: Job, objective: Objective) -> Markers:
+    if "marked_labels" in job.legacy:
+        return job.data.missing
+    return _without(job.data.missing, PADDING_IDS) if objective.binary else _for_numbers(job)
+
+
+def _for_numbers(job: Job) -> Markers:
+    return _without(job.data.missing, PADDING_IDS if _has_lists(job) else (0,))
+
+
+def _has_lists(job: Job) -> bool:
+    """A list that an update adds doesn't count, as it may not change how the others are read."""
+    return any(own.kind in _LISTS and not own.added for own in job.features.values())
+
+
+def _without(markers: Markers, numbers: Sequence[int]) -> Markers:
+    return tuple(marker for marker in markers if _as_number(marker) not in numbers)
+
+
+def _as_number(marker: str) -> float | None:
+    try:
+        return float(marker)
+    except ValueError:
+        return None

@@ -1,0 +1,45 @@
+"""A row's random numbers, which follow only from the seed, its file's number and its own."""
+
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrdist.config.job import Job
+from ctrdist.features.hashing import crossed_keys
+from ctrdist.formats.parse import Raw
+
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15).astype(np.int64)
+"""SplitMix64's increment."""
+
+
+class Draws(NamedTuple):
+    """[rows] both, uniform from 0 to 1."""
+
+    split: np.ndarray
+    sampling: np.ndarray
+    """For the down-sampling of negatives."""
+
+
+def row_draws(raw: Raw, job: Job) -> Draws:
+    split = job.data.split
+    if "chunk_draws" in job.legacy:
+        rng = np.random.default_rng([split.seed, *raw.chunk.place])
+        first, second = rng.random((2, len(raw.lines)))
+        return Draws(first, first if split.column else second)
+    keys = row_keys(raw, split.seed)
+    return Draws(uniform(keys, "holding out"), uniform(keys, "sampling"))
+
+
+def row_keys(raw: Raw, seed: int) -> np.ndarray:
+    """[rows]: the states of a SplitMix64 generator that each file has to itself."""
+    (start,) = np.random.SeedSequence([seed, raw.chunk.file_number]).generate_state(1, np.uint64)
+    numbers = raw.lines.astype(np.int64) - raw.chunk.dialect.skip  # the same with a header or none
+    return numbers * _GOLDEN_GAMMA + start.astype(np.int64)
+
+
+def uniform(keys: np.ndarray, purpose: str, offsets: np.ndarray | int = 0) -> np.ndarray:
+    """A number from 0 to 1 for each key. Another purpose or offset gives an independent one."""
+    salts = np.full(len(keys), zlib.crc32(purpose.encode()) >> 2, np.int32)
+    salts += offsets
+    return crossed_keys(keys, salts) * 2.0**-64 + 0.5
