@@ -3,23 +3,34 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctrdist.config.features import EXCLUSIVE
 from ctrdist.config.job import Job
 from ctrdist.config.load import Tree, check_job, merge
 from ctrdist.config.section import listed
 from ctrdist.config.yaml_text import parse_yaml
 from ctrdist.console import Logger
 from ctrdist.dataset.examples import wanted_columns
-from ctrdist.errors import JobError
+from ctrdist.errors import JobError, suggestion
 from ctrdist.features.encoder import Encoder
 from ctrdist.formats.dialect import fold
-from ctrdist.formats.frames import Rows, as_files, paths_in
+from ctrdist.formats.files import columns_of, find_files
+from ctrdist.formats.frames import Rows, as_files, column_names, paths_in
 from ctrdist.suggest.draft import draft_job, task_names
 
+_SHOWN_COLUMNS = 20
 
-def complete_job(tree: Tree, splits: Mapping[str, Rows], labels: Sequence[str], log: Logger) -> Job:
+
+def complete_job(
+    tree: Tree,
+    splits: Mapping[str, Rows],
+    labels: Sequence[str],
+    log: Logger,
+    amendments: Mapping[str, Any] | None = None,
+) -> Job:
     """Stores any rows of `splits` that are in memory under the job's `run_dir`.
 
-    Each of `labels` becomes a task, unless one of the job's tasks has that label.
+    Each of `labels` becomes a task, unless one of the job's tasks has that label. `amendments`
+    change the features, whether inferred or given: see `_amended`.
     """
     if "train" not in splits and not _section(tree, "data").get("train"):
         raise JobError("fit needs rows to train on: pass them, or name files in data.train")
@@ -30,14 +41,68 @@ def complete_job(tree: Tree, splits: Mapping[str, Rows], labels: Sequence[str], 
         tree = merge({"model": {"name": "mmoe"}}, tree)
     encoder = None
     if tree.get("features"):  # it is checked before any rows are written
+        tree = _amended(tree, amendments or {}, [])
         job = check_job(merge(tree, {"data": dict.fromkeys(splits, "rows")}), "the job")
         encoder = Encoder(job, {})
+        _name_unused(_columns_in(job, splits.get("train")), encoder, log)
     files = {}
     for split, rows in splits.items():
-        columns = wanted_columns(encoder, split) if encoder else None
-        files[split] = as_files(rows, f"{tree['run_dir']}/rows/{split}", columns)
+        wanted = wanted_columns(encoder, split) if encoder else None
+        files[split] = as_files(rows, f"{tree['run_dir']}/rows/{split}", wanted)
     tree = merge(tree, {"data": files})
-    return check_job(tree if encoder else merge(_suggested(tree, log), tree), "the job")
+    if not encoder:
+        tree = merge(_suggested(tree, log), tree)
+        columns = _columns_in(check_job(tree, "the job"), None) if amendments else []
+        tree = _amended(tree, amendments or {}, columns)
+    return check_job(tree, "the job")
+
+
+def _amended(tree: Tree, amendments: Mapping[str, Any], columns: Sequence[str]) -> Tree:
+    """None removes a feature. Other settings join a feature's own, and replace those that they
+    can't stand beside. Those of another `kind` replace them all."""
+    features = dict(_section(tree, "features"))
+    for given, settings in amendments.items():
+        name = next((name for name in features if fold(name) == fold(str(given))), str(given))
+        if settings is None:
+            if fold(name) not in map(fold, known := [*features, *columns]):
+                raise JobError(
+                    f"features: there is no {name!r} to remove; {suggestion(name, known)}"
+                )
+            features.pop(name, None)
+        elif isinstance(settings, Mapping):
+            features[name] = _compatible(features.get(name) or {}, settings) | dict(settings)
+        else:
+            raise JobError(
+                f"features: {name!r} must be a dict of settings or None, not {settings!r}"
+            )
+    return tree | {"features": features} if amendments else tree
+
+
+def _compatible(old: Tree, new: Mapping[str, Any]) -> Tree:
+    if "kind" in new and new["kind"] != old.get("kind", "categorical"):
+        return {key: value for key, value in old.items() if key == "columns"}
+    excluded = {key for pair in EXCLUSIVE if new.keys() & pair for key in pair}
+    return {key: value for key, value in old.items() if key not in excluded}
+
+
+def _columns_in(job: Job, rows: Rows | None) -> list[str]:
+    """Those of the training rows, or of their first file. By default the job names them."""
+    if paths := paths_in(job.data.train if rows is None else rows):
+        wanted = wanted_columns(Encoder(job, {}), "train")
+        return columns_of(find_files(paths)[0].uri, job.data, wanted)
+    return sorted(column_names(rows))
+
+
+def _name_unused(columns: Sequence[str], encoder: Encoder, log: Logger) -> None:
+    used = set(map(fold, wanted_columns(encoder, "train")))
+    if unused := [name for name in columns if name and fold(name) not in used]:
+        shown = ", ".join(map(repr, unused[:_SHOWN_COLUMNS]))
+        if len(unused) > _SHOWN_COLUMNS:
+            shown += f" and {len(unused) - _SHOWN_COLUMNS:,} more"
+        log(
+            f"Left out, as the job's `features` don't name them: {shown}. To change some features "
+            "and have the others inferred, pass them as fit(features=...)."
+        )
 
 
 def _task_labels(tree: Tree) -> dict[str, str]:
