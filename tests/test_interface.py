@@ -61,7 +61,7 @@ def forms(rows, folder):
 def test_rows_of_any_form_train_the_same_model_and_get_the_same_scores(model, tmp_path):
     expected = model.predict(VALID)
     for rows in forms(TRAIN, tmp_path):
-        assert np.array_equal(ctrdist.fit(rows, job=JOB).predict(VALID), expected)
+        assert np.array_equal(ctrdist.fit(rows, valid=VALID, job=JOB).predict(VALID), expected)
     for rows in forms(VALID, tmp_path):
         assert np.array_equal(model.predict(rows), expected)
         assert model.evaluate(rows)["auc"] == pytest.approx(model.metrics["valid"]["auc"], abs=1e-4)

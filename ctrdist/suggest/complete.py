@@ -90,6 +90,8 @@ def _columns_in(job: Job, rows: Rows | None) -> list[str]:
     if paths := paths_in(job.data.train if rows is None else rows):
         wanted = wanted_columns(Encoder(job, {}), "train")
         return columns_of(find_files(paths)[0].uri, job.data, wanted)
+    if rows is not None and hasattr(rows, "collect_schema"):  # a lazy frame warns of `columns`
+        return list(rows.collect_schema().names())
     return sorted(column_names(rows))
 
 

@@ -13,15 +13,17 @@ from tests.jobs import make_job, make_rows, write_csv
 
 ROWS = make_rows(200)
 HEADERLESS = {"data.columns": list(ROWS[0])}
+ALL_IDS = {"legacy": ["untrained_unseen"]}
+"""Hides no ids. Which are hidden depends on the rows' files and lines."""
 
 
 @pytest.fixture
 def clean(tmp_path):
-    return rows_of(prepare(make_job(tmp_path)))
+    return rows_of(prepare(make_job(tmp_path, ALL_IDS)))
 
 
 def encoded(folder, path, changes=None):
-    return rows_of(prepare(make_job(folder, {"data.train": str(path)} | (changes or {}))))
+    return rows_of(prepare(make_job(folder, ALL_IDS | {"data.train": str(path)} | (changes or {}))))
 
 
 def header_and_body(text):
@@ -101,11 +103,14 @@ def test_partition_folders_are_columns(tmp_path, clean):
 def test_many_small_files_make_one_shard_in_their_order(tmp_path, clean):
     for number in range(20):
         write_csv(tmp_path / f"days/day_{number}.csv", ROWS[10 * number :][:10])
-    prepared = prepare(make_job(tmp_path, {"data.train": str(tmp_path / "days/day_*.csv")}))
+    prepared = prepare(
+        make_job(tmp_path, ALL_IDS | {"data.train": str(tmp_path / "days/day_*.csv")})
+    )
     assert rows_of(prepared) == clean and len(prepared.splits["train"].shards) == 1
 
 
-def test_a_large_file_is_cut_into_pieces(tmp_path, clean, monkeypatch):
+def test_a_large_file_is_cut_into_pieces(tmp_path, monkeypatch):
+    clean = rows_of(prepare(make_job(tmp_path)))
     monkeypatch.setattr(files, "CHUNK_BYTES", 500)
     monkeypatch.setattr(files, "PIECE_BYTES", 1000)
     prepared = prepare(make_job(tmp_path, run="pieces"))

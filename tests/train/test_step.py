@@ -12,10 +12,12 @@ from tests.jobs import (
     launch_of,
     logged,
     make_job,
+    make_rows,
     notes_of,
     poisoned,
     tensors_of,
     train,
+    write_csv,
 )
 from tests.ranks import TWO, device, on_ranks
 from tests.train.oracle import assert_matches_plain_training
@@ -46,7 +48,8 @@ def stepped(job, world, stream, look):
 
 @pytest.mark.parametrize("rows", [3, 1])
 def test_a_rank_with_fewer_rows_hangs_nobody(tmp_path, rows):
-    result = train(make_job(tmp_path, BATCH_NORM | {"train.batch_size": 2}, rows=rows), 2)
+    changes = {"train.batch_size": 2, "task": "regression"}  # one row can't hold two classes
+    result = train(make_job(tmp_path, BATCH_NORM | changes, rows=rows), 2)
     assert (result["rows_trained"], result["valid"]["rows"]) == (rows, 101)
 
 
@@ -82,6 +85,7 @@ def test_batch_norm_statistics_are_the_same_on_every_rank(tmp_path):
     "changes", [{"train.precision": "bf16"}, {"tables.dtype": "fp16"}], ids=str
 )
 def test_half_precision_learns_as_well(tmp_path, changes):
+    write_csv(tmp_path / "valid.csv", make_rows(2000, seed=1))
     jobs = [make_job(tmp_path, c, rows=2000, run=str(len(c))) for c in (changes, {})]
     half, full = (train(job, TWO)["valid"]["auc"] for job in jobs)
     assert half == pytest.approx(full, abs=0.01) and full > 0.7
