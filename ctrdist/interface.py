@@ -37,6 +37,7 @@ def fit(
     valid: Rows | None = None,
     test: Rows | None = None,
     job: JobSource | None = None,
+    features: Mapping[str, Mapping[str, Any] | None] | None = None,
     head: type[nn.Module] | None = None,
     run_dir: Path | None = None,
     callbacks: Sequence[Any] = (),
@@ -48,6 +49,7 @@ def fit(
         label: The column to predict. Several become `tasks`, which `job` may say more about.
         job: A job file, a dict of job keys, or a `Job`. The other arguments override it. Without
             `features`, they are suggested as by `ctrdist init`.
+        features: Amends the features: each one's settings, or None to leave it out.
         head: A class of your own, in place of `model.name`.
         run_dir: By default the job's, or a temporary folder that lasts as long as the model.
         callbacks: Ray Train's `UserCallback`s.
@@ -69,7 +71,8 @@ def fit(
                 stacklevel=2,
             )
     splits = {"train": train, "valid": valid, "test": test}
-    complete = complete_job(tree, {k: v for k, v in splits.items() if v is not None}, labels, log)
+    given = {split: rows for split, rows in splits.items() if rows is not None}
+    complete = complete_job(tree, given, labels, log, features)
     with head_path(complete, job):
         driver.train(complete, log, on_signals=False, callbacks=callbacks)
         return TrainedModel(folder, _job_in(folder), scratch)

@@ -12,6 +12,7 @@ from ctrdist.analysis.wording import METRICS, evidence, is_clearly_worse, verdic
 from ctrdist.config.tasks import Objective
 from ctrdist.errors import JobError
 from ctrdist.metrics import Metrics, interval
+from ctrdist.model.pending import task_weights
 from ctrdist.serve.predictor import Predictor
 
 FEW_GROUPS = 30
@@ -40,7 +41,7 @@ def compare(
     first, second = outcomes(a, files, group_by), outcomes(b, files, group_by)
     if len(first.labels) != len(second.labels):
         raise JobError(f"A reads {len(first.labels):,} rows, but B {len(second.labels):,}")
-    tasks = {}
+    tasks, weights = {}, task_weights(a.job, first.labels, first.weights)
     for i, j in pairs:
         objective, labels = a.job.objectives[i], first.labels[:, i]
         both = ~(labels.isnan() | second.labels[:, j].isnan())
@@ -54,7 +55,7 @@ def compare(
         logits = first.logits[both, i], second.logits[both, j]
         groups = first.groups[both].numpy() if group_by else None
         name = (objective if a.job.tasks else b.job.objectives[j]).name
-        tasks[name] = _paired(objective, logits, labels[both], first.weights[both], groups)
+        tasks[name] = _paired(objective, logits, labels[both], weights[both, i], groups)
     result = dict(next(iter(tasks.values())))
     worse, sentence = result.pop("worse"), result.pop("verdict")
     if len(tasks) > 1:

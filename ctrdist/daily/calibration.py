@@ -11,7 +11,6 @@ from ctrdist.daily.source import run_of
 from ctrdist.dataset.examples import read_examples, wanted_columns
 from ctrdist.dataset.row_sample import RowSample, row_hashes
 from ctrdist.errors import JobError
-from ctrdist.features.encoder import Encoder
 from ctrdist.formats.frames import chunks_in
 from ctrdist.formats.parse import parse
 
@@ -23,7 +22,7 @@ def check_not_trained_on(run: str, files: Sequence[str]) -> None:
         return
     job = checkpoint.origin.job
     data = job.data.model_copy(update={"weight": None})
-    encoder, sample = Encoder(job.model_copy(update={"data": data}), {}), RowSample()
+    encoder, sample = checkpoint.encoder(job.model_copy(update={"data": data})), RowSample()
     wanted = wanted_columns(encoder, "test")
     for chunk in chunks_in(files, data, wanted):
         examples = read_examples(parse(chunk, wanted, data.label), encoder)

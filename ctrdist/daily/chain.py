@@ -54,7 +54,7 @@ def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logg
     if not resumed:
         chain = read_updates(run_of(source)) or [_first_record(source)]
         if not read_handover(run_of(source)):
-            chain[-1]["readings"] = _readings_without_a_profile(source)
+            chain[-1]["observations"] = _observations_without_a_profile(source)
         record = {
             "run": job.run_dir,
             "parent": source.identity,
@@ -83,13 +83,13 @@ def _shortened(chain: Sequence[Record]) -> list[Record]:
     """Without what no check reads again."""
     records = []
     for age, record in enumerate(reversed(chain)):
-        unused = ("baseline",) if age < REMEMBERED_DAYS else ("baseline", "readings")
+        unused = ("baseline",) if age < REMEMBERED_DAYS else ("baseline", "observations")
         records.append({key: value for key, value in record.items() if key not in unused})
     return records[::-1]
 
 
 def _of_the_rows(job: Job, source: Checkpoint, prepared: Prepared, log: Logger) -> Record:
-    """The readings that need no model."""
+    """The observations that need no model."""
     manifest, handover = prepared.manifest(), read_handover(run_of(source))
     if "train" not in manifest["profiles"]:
         return {}
@@ -102,13 +102,13 @@ def _of_the_rows(job: Job, source: Checkpoint, prepared: Prepared, log: Logger) 
     }
     known -= {field.name for field in fields_of(job.features) if field.feature.dropped}
     shares = {name: own for name, own in shares_in(manifest, BEFORE).items() if name in known}
-    readings = measures.of_labels(job, today) | measures.of_size(today)
-    readings |= measures.of_repeats(today, handover.own if handover else None)
-    readings |= measures.of_shares(shares)
+    observations = measures.of_labels(job, today) | measures.of_size(today)
+    observations |= measures.of_repeats(today, handover.own if handover else None)
+    observations |= measures.of_shares(shares)
     if handover:
         last_update = handover.own if old.train.update_from else None
-        readings |= measures.of_novelty(today, handover.chain, last_update)
-    return {"checksum": today.checksum, "readings": readings}
+        observations |= measures.of_novelty(today, handover.chain, last_update)
+    return {"checksum": today.checksum, "observations": observations}
 
 
 def _check_held_out(profiles: dict[str, Profile], handover: Handover | None, log: Logger) -> None:
@@ -124,30 +124,30 @@ def _check_held_out(profiles: dict[str, Profile], handover: Handover | None, log
 
 
 def _first_record(source: Checkpoint) -> Record:
-    """A first run's readings come from its own rows, and its model's from its validation rows."""
+    """A first run's observations come from its own rows, and its model's from its validation rows."""
     run, job = run_of(source), source.origin.job
     files = inputs.recorded(run).get("train", ())
     record: Record = {"run": run, "files": [_digest(repr(file).encode()) for file in files]}
     if not (handover := read_handover(run)):
         return record
-    readings = measures.of_labels(job, handover.own) | measures.of_repeats(handover.own, None)
-    readings |= measures.of_shares(handover.shares)
+    observations = measures.of_labels(job, handover.own) | measures.of_repeats(handover.own, None)
+    observations |= measures.of_shares(handover.shares)
     result = read_object(f"{run}/result.json") or {}
     if result.get("valid"):
-        readings |= measures.of_model(job, handover.own, result["valid"])
+        observations |= measures.of_model(job, handover.own, result["valid"])
     elif sample := result.get("training_sample"):
         aucs = zip(job.objectives, (own.get("auc") for own in by_task(sample)), strict=True)
         record["training_auc"] = {objective.label: auc for objective, auc in aucs if auc}
-    return record | {"checksum": handover.own.checksum, "readings": readings}
+    return record | {"checksum": handover.own.checksum, "observations": observations}
 
 
-def _readings_without_a_profile(source: Checkpoint) -> measures.Readings:
+def _observations_without_a_profile(source: Checkpoint) -> measures.Observations:
     result = read_object(f"{run_of(source)}/result.json") or {}
-    readings = measures.of_shares(source.origin.shares)
+    observations = measures.of_shares(source.origin.shares)
     if metrics := result.get("before") or result.get("valid"):
-        readings |= measures.of_metrics_alone(source.origin.job, metrics)
+        observations |= measures.of_metrics_alone(source.origin.job, metrics)
     # Shares of training rows say nothing of how many new ids are usual.
-    return {name: own for name, own in readings.items() if metrics or "unseen/" not in name}
+    return {name: own for name, own in observations.items() if metrics or "unseen/" not in name}
 
 
 def _marks_of_new(files: Sequence[storage.File], chain: Sequence[Record], log: Logger) -> list[str]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ctrdist.analysis.wording import METRICS
 from ctrdist.config.job import Job
-from ctrdist.daily.limits import REMEMBERED_DAYS, Limits, Past, Reading, limits_of
-from ctrdist.daily.measures import MEASURES, Readings
+from ctrdist.daily.limits import REMEMBERED_DAYS, Bounds, Observation, Past, limits_of
+from ctrdist.daily.measures import MEASURES, Observations
 from ctrdist.metrics import by_task
 
 Record = dict[str, Any]
@@ -26,10 +26,10 @@ class Finding(NamedTuple):
     text: str
 
 
-def of_day(readings: Readings, chain: Sequence[Record]) -> list[Finding]:
-    """The readings that are past their limits. `chain` has the earlier runs."""
+def of_day(observations: Observations, chain: Sequence[Record]) -> list[Finding]:
+    """The observations that are past their limits. `chain` has the earlier runs."""
     findings = []
-    for name, today in readings.items():
+    for name, today in observations.items():
         kind, _, subject = name.partition("/")
         measure = MEASURES[kind]
         past = _past(name, chain[1:][-REMEMBERED_DAYS:])
@@ -53,11 +53,11 @@ def of_a_copy(own: Record, chain: Sequence[Record]) -> list[Finding]:
     return [Finding("copy/", f"they are the very rows of {run}") for run in copied[-1:]]
 
 
-def is_explained_by_a_drop(finding: Finding, readings: Readings) -> bool:
+def is_explained_by_a_drop(finding: Finding, observations: Observations) -> bool:
     """A model that has lost a feature does worse, but it must still rank better than chance."""
     kind = finding.measure.partition("/")[0]
     if kind == "auc":
-        auc = readings[finding.measure]
+        auc = observations[finding.measure]
         return auc.value > 0.5 + STANDARD_ERRORS * auc.noise / math.sqrt(auc.rows)
     return kind in MEASURES and MEASURES[kind].of_the_model
 
@@ -91,15 +91,15 @@ def of_new_model(job: Job, old: dict[str, Any], new: dict[str, Any]) -> list[Fin
 
 def _past(name: str, records: Sequence[Record]) -> list[Past]:
     return [
-        Past(Reading(*record["readings"][name]), name in record.get("new_normal", ()))
+        Past(Observation(*record["observations"][name]), name in record.get("new_normal", ()))
         for record in records
-        if name in record.get("readings", ())
+        if name in record.get("observations", ())
     ]
 
 
-def _limits_without_validation(today: Reading, first: Record, label: str) -> Limits:
+def _limits_without_validation(today: Observation, first: Record, label: str) -> Bounds:
     """The first run's AUC on its training rows is too high, but a fifth of its lead must remain."""
     trained = first.get("training_auc", {}).get(label, 0.5)
     lead = min(0.2 * max(trained - 0.5, 0), 0.05)
     low = 0.5 + lead - STANDARD_ERRORS * today.noise / math.sqrt(today.rows)
-    return Limits(trained, low, math.inf)
+    return Bounds(trained, low, math.inf)

@@ -14,7 +14,7 @@ DEVIATIONS = 4
 REMEMBERED_DAYS = 14
 
 
-class Reading(NamedTuple):
+class Observation(NamedTuple):
     """One day's value of a measure. By chance alone, it varies by `noise` / √`rows`."""
 
     value: float
@@ -23,12 +23,12 @@ class Reading(NamedTuple):
 
 
 class Past(NamedTuple):
-    reading: Reading
+    observation: Observation
     accepted: bool = False
     """Whether it was past its limits, and taken all the same. It then starts a new normal."""
 
 
-class Limits(NamedTuple):
+class Bounds(NamedTuple):
     usual: float
     low: float
     high: float
@@ -36,11 +36,11 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of measure. Its functions take the usual reading."""
+    """A kind of measure. Its functions take the usual observation."""
 
-    spread: Callable[[Reading], float]
+    spread: Callable[[Observation], float]
     """The standard deviation between good days that is assumed until the chain shows its own."""
-    margin: Callable[[Reading], float]
+    margin: Callable[[Observation], float]
     """A change of less than this stops no day, however steady the chain has been."""
     stops: Literal["rise", "fall", "both"]
     fewest_days: int = 1
@@ -49,45 +49,45 @@ class Kind:
     """If false, the first run's value is only a rough guide, used until an update has one."""
 
 
-def limits_of(kind: Kind, today: Reading, past: Sequence[Past]) -> Limits | None:
+def limits_of(kind: Kind, today: Observation, past: Sequence[Past]) -> Bounds | None:
     """None if the chain is too short to tell. `past` is oldest first."""
     if len(past) < kind.fewest_days:
         return None
     past = past or [Past(today._replace(value=0))]
     normals = _normals(past)
     centres = list(map(_centre, normals))
-    usual = Reading(
+    usual = Observation(
         centres[-1],
-        sum(reading.rows for reading in normals[-1]),
-        statistics.median(reading.noise for reading in normals[-1]),
+        sum(observation.rows for observation in normals[-1]),
+        statistics.median(observation.noise for observation in normals[-1]),
     )
     squares = sum(
-        (reading.value - centre) ** 2
+        (observation.value - centre) ** 2
         for normal, centre in zip(normals, centres, strict=True)
-        for reading in normal
+        for observation in normal
     )
     between_days = (kind.spread(usual) ** 2 + squares) / (1 + len(past) - len(normals))
     by_chance = usual.noise**2 * (1 / today.rows + 1 / usual.rows) + 1 / today.rows**2
     margin = max(DEVIATIONS * math.sqrt(between_days + by_chance), kind.margin(usual))
     # While the chain remembers an accepted change, it may go on or be undone, as a sale ends.
-    known = [*centres, *(day.reading.value for day in past if day.accepted)]
+    known = [*centres, *(day.observation.value for day in past if day.accepted)]
     low = -math.inf if kind.stops == "rise" else min(known) - margin
     high = math.inf if kind.stops == "fall" else max(known) + margin
-    return Limits(usual.value, low, high)
+    return Bounds(usual.value, low, high)
 
 
-def _normals(past: Sequence[Past]) -> list[list[Reading]]:
+def _normals(past: Sequence[Past]) -> list[list[Observation]]:
     """An accepted day starts a group, and any other joins the nearest. The newest day's is last."""
-    normals: list[list[Reading]] = []
-    for reading, accepted in past:
+    normals: list[list[Observation]] = []
+    for observation, accepted in past:
         if accepted or not normals:
             normals.append([])
         else:
-            distances = [abs(_centre(normal) - reading.value) for normal in normals]
+            distances = [abs(_centre(normal) - observation.value) for normal in normals]
             normals.append(normals.pop(distances.index(min(distances))))
-        normals[-1].append(reading)
+        normals[-1].append(observation)
     return normals
 
 
-def _centre(readings: Sequence[Reading]) -> float:
-    return statistics.median(reading.value for reading in readings)
+def _centre(observations: Sequence[Observation]) -> float:
+    return statistics.median(observation.value for observation in observations)

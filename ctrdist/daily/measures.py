@@ -9,7 +9,7 @@ import numpy as np
 
 from ctrdist.config.job import Job
 from ctrdist.config.tasks import Objective
-from ctrdist.daily.limits import Kind, Reading
+from ctrdist.daily.limits import Kind, Observation
 from ctrdist.dataset.profile import Profile
 from ctrdist.dataset.row_sample import Estimate
 from ctrdist.features.shares import Shares
@@ -31,7 +31,7 @@ class Measure:
     of_the_model: bool = False
 
 
-def _fixed(value: float) -> Callable[[Reading], float]:
+def _fixed(value: float) -> Callable[[Observation], float]:
     return lambda usual: value
 
 
@@ -104,63 +104,67 @@ MEASURES = {
         "the change in the values of {} since the last update",
     ),
 }
-Readings = dict[str, Reading]
+Observations = dict[str, Observation]
 """By `MEASURE/SUBJECT`, where the subject is a label, a field or empty."""
 
 
-def of_labels(job: Job, profile: Profile) -> Readings:
-    readings = {}
+def of_labels(job: Job, profile: Profile) -> Observations:
+    observations = {}
     for objective, sums in zip(job.objectives, profile.labels, strict=True):
         if job.tasks:
             share = 1 - sums[0] / profile.rows
-            readings[f"unlabelled/{objective.label}"] = Reading(share, profile.rows)
-        if label := _label_reading(objective, sums):
-            readings[f"{'rate' if objective.binary else 'mean'}/{objective.label}"] = label
-    return readings
+            observations[f"unlabelled/{objective.label}"] = Observation(share, profile.rows)
+        if label := _label_mean(objective, sums):
+            observations[f"{'rate' if objective.binary else 'mean'}/{objective.label}"] = label
+    return observations
 
 
-def of_model(job: Job, profile: Profile, metrics: dict[str, Any]) -> Readings:
+def of_model(job: Job, profile: Profile, metrics: dict[str, Any]) -> Observations:
     """`metrics` are a model's on rows like the profile's, which it has not trained on."""
-    readings = {}
+    observations = {}
     for objective, sums, own in zip(job.objectives, profile.labels, by_task(metrics), strict=True):
-        if not (label := _label_reading(objective, sums)):
+        if not (label := _label_mean(objective, sums)):
             continue
         rows, name = max(label.rows * own["rows"] / sums[0], 1), objective.label
         if own.get("auc") is not None:
-            readings[f"auc/{name}"] = Reading(own["auc"], rows * label.noise**2, _AUC_NOISE)
+            observations[f"auc/{name}"] = Observation(own["auc"], rows * label.noise**2, _AUC_NOISE)
         if objective.binary and own.get("logloss") is not None:
             clicks = rows * label.value
             # Without a click, the log loss is about the mean score.
             expected = clicks * own["calibration"] if own["calibration"] else rows * own["logloss"]
             error = abs(math.log((expected + 1) / (clicks + 1)))
-            readings[f"calibration/{name}"] = Reading(error, expected + 1, 1)
+            observations[f"calibration/{name}"] = Observation(error, expected + 1, 1)
         if own.get("rmse") is not None and label.noise:
-            readings[f"explained/{name}"] = Reading(1 - (own["rmse"] / label.noise) ** 2, rows, 1)
-    return readings
+            observations[f"explained/{name}"] = Observation(
+                1 - (own["rmse"] / label.noise) ** 2, rows, 1
+            )
+    return observations
 
 
-def of_metrics_alone(job: Job, metrics: dict[str, Any]) -> Readings:
+def of_metrics_alone(job: Job, metrics: dict[str, Any]) -> Observations:
     """For a run without a profile. Its AUC's precision follows from the labels' entropy."""
     rates = np.geomspace(1e-7, 0.5, 1000)
     entropies = -rates * np.log(rates) - (1 - rates) * np.log1p(-rates)
-    readings = {}
+    observations = {}
     for objective, own in zip(job.objectives, by_task(metrics), strict=True):
         if own.get("auc") is not None:
             rate = float(np.interp(own["logloss"] / own["normalised_entropy"], entropies, rates))
             rows = own["rows"] * rate * (1 - rate)
-            readings[f"auc/{objective.label}"] = Reading(own["auc"], rows, _AUC_NOISE)
-    return readings
+            observations[f"auc/{objective.label}"] = Observation(own["auc"], rows, _AUC_NOISE)
+    return observations
 
 
-def of_shares(shares: Mapping[str, Shares]) -> Readings:
-    readings = {f"missing/{name}": Reading(own.missing, own.rows) for name, own in shares.items()}
+def of_shares(shares: Mapping[str, Shares]) -> Observations:
+    observations = {
+        f"missing/{name}": Observation(own.missing, own.rows) for name, own in shares.items()
+    }
     for name, own in shares.items():
         if own.unseen is not None:
-            readings[f"unseen/{name}"] = Reading(own.unseen, own.rows)
-    return readings
+            observations[f"unseen/{name}"] = Observation(own.unseen, own.rows)
+    return observations
 
 
-def of_repeats(today: Profile, last: Profile | None) -> Readings:
+def of_repeats(today: Profile, last: Profile | None) -> Observations:
     """More rows repeat more by chance, so the growth that explains is taken off."""
     repeated = today.sample.repeated()
     if last and today.rows > last.rows:
@@ -169,18 +173,18 @@ def of_repeats(today: Profile, last: Profile | None) -> Readings:
     return {"repeated/": _of_estimate(repeated)}
 
 
-def of_size(today: Profile) -> Readings:
-    return {"rows/": Reading(math.log(today.rows), today.rows, 1)}
+def of_size(today: Profile) -> Observations:
+    return {"rows/": Observation(math.log(today.rows), today.rows, 1)}
 
 
-def of_novelty(today: Profile, chain: Profile, last_update: Profile | None) -> Readings:
+def of_novelty(today: Profile, chain: Profile, last_update: Profile | None) -> Observations:
     """`chain` is of all earlier rows. A first run may hold many days, so it is no `last_update`."""
-    readings = {"seen/": _of_estimate(today.sample.overlap(chain.sample))}
+    observations = {"seen/": _of_estimate(today.sample.overlap(chain.sample))}
     for name, counts in today.histograms.items():
         last = last_update.histograms.get(name) if last_update else None
         for measure, value in _changes(counts, chain.histograms.get(name), last):
-            readings[f"{measure}/{name}"] = Reading(value, float(counts.sum()))
-    return readings
+            observations[f"{measure}/{name}"] = Observation(value, float(counts.sum()))
+    return observations
 
 
 def _changes(
@@ -204,7 +208,7 @@ def _is_constant(counts: np.ndarray) -> bool:
     return bool(counts.max() > _CONSTANT * counts.sum())
 
 
-def _label_reading(objective: Objective, sums: Sequence[float]) -> Reading | None:
+def _label_mean(objective: Objective, sums: Sequence[float]) -> Observation | None:
     """The mean label, over the number of unweighted rows that would be as precise."""
     _, weight, weight_squares, labels, squares = map(float, sums)
     if not weight:
@@ -212,9 +216,9 @@ def _label_reading(objective: Objective, sums: Sequence[float]) -> Reading | Non
     mean, rows = labels / weight, weight**2 / weight_squares
     if objective.binary:
         smoothed = (mean * rows + 0.5) / (rows + 1)
-        return Reading(mean, rows, math.sqrt(smoothed * (1 - smoothed)))
-    return Reading(mean, rows, math.sqrt(max(squares / weight - mean**2, 0)))
+        return Observation(mean, rows, math.sqrt(smoothed * (1 - smoothed)))
+    return Observation(mean, rows, math.sqrt(max(squares / weight - mean**2, 0)))
 
 
-def _of_estimate(share: Estimate) -> Reading:
-    return Reading(share.value, 0.25 / share.error**2)
+def _of_estimate(share: Estimate) -> Observation:
+    return Observation(share.value, 0.25 / share.error**2)

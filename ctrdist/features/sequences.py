@@ -35,10 +35,11 @@ def history(
         assert own.rows is not None
         own_lengths = np.bincount(own.rows, minlength=count)
         uneven = own_lengths != lengths
-        # As text, a list of one missing id is an empty cell.
+        # As text, a list of one missing id is an empty cell. An old client lacks an added column.
         problem = f"does not have one id for each id in {first.column!r}"
-        if not (field.feature.dropped or first.feature.dropped):
-            raw.reject(uneven & ((own_lengths > 0) | (lengths > 1)), field.column, problem)
+        may_be_empty = (lengths <= 1) | field.feature.added | field.feature.dropped
+        if not first.feature.dropped:
+            raw.reject(uneven & ~(may_be_empty & (own_lengths == 0)), field.column, problem)
         aligned = [own.keys, own.as_given]
         for i, keys in enumerate(aligned):
             if keys is not None:

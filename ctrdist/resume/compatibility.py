@@ -32,6 +32,7 @@ def way_out(job: Job) -> str:
 def check_warm_start(job: Job, source: Checkpoint) -> None:
     if changes := _changes(job, source, _ENCODER | Affects.MODEL):
         raise JobError(f"train.warm_start: {source.uri} is of another model: {changes}")
+    _check_dropout(job, source)
 
 
 def check_update(job: Job, source: Checkpoint) -> None:
@@ -45,6 +46,7 @@ def check_update(job: Job, source: Checkpoint) -> None:
             f"{source.uri} is of another model: {changes}. An update can add or drop features "
             "and change how the model learns, but not the model or the features that it has"
         )
+    _check_dropout(job, source)
     if list(job.features)[: len(old)] != list(old):
         raise JobError(f"features: {new[0]!r} is new, so it must come after the others")
 
@@ -61,6 +63,17 @@ def check_init_from(origin: RunMetadata, source: Checkpoint) -> None:
                 f"model.init_from: the tables of {source.uri} have the width "
                 f"{source.origin.widths[table]}, and this model's {width}: {changes}"
             )
+
+
+def _check_dropout(job: Job, source: Checkpoint) -> None:
+    """An MLP has dropout layers only if it uses them, and they shift its weights' names."""
+    earlier = keys_of(source.origin.job)
+    for name, key in keys_of(job).items():
+        if key.path[0] == "model" and key.path[-1] == "dropout":
+            was = earlier[name].value
+            if bool(was) != bool(key.value):
+                advice = "give 1.0e-9 for none" if was else "train a new model to add it"
+                raise JobError(f"{name} was {was:g}, and can't be turned on or off; {advice}")
 
 
 def _changes(job: Job, other: Checkpoint, among: Affects, prefix: str = "") -> str:

@@ -22,14 +22,13 @@ class Settled(NamedTuple):
     """The keys that the job left out when its run began."""
 
 
-def settled(job: Job, run_dir: str | None = None, hold_out: bool = False) -> Settled:
+def settled(job: Job, run_dir: str | None = None) -> Settled:
     """A key that is left out keeps the value that the run in `run_dir` began with. In a new run
-    it has that of the model that the run starts from, or else today's default. For `hold_out`, see
-    `with_sized_defaults`."""
+    it has that of the model that the run starts from, or else today's default."""
     own = first_good(committed(run_dir or job.run_dir), lambda found: found.origin, discard)
     if own:
         job = _inheriting(job, own, Affects.ANYTHING & ~Affects.FILES)
-        return Settled(with_sized_defaults(job, hold_out), own.defaulted)
+        return Settled(with_sized_defaults(job), own.defaulted)
     defaulted = [name for name, key in keys_of(job).items() if not key.given]
     if run := job.train.warm_start or job.model.init_from:
         source = use_outcome(run, lambda found: found.origin, discard)
@@ -41,7 +40,7 @@ def settled(job: Job, run_dir: str | None = None, hold_out: bool = False) -> Set
             job = changed(job, {name: earlier[name].value for name in dropouts})
         if "legacy" in defaulted:
             job = changed(job, {"legacy": inherited_rules(source.job.legacy)})
-    return Settled(with_sized_defaults(job, hold_out), defaulted)
+    return Settled(with_sized_defaults(job), defaulted)
 
 
 def inherited_rules(legacy: Collection[str]) -> list[str]:

@@ -15,7 +15,7 @@ from ctrdist.console import Logger
 from ctrdist.daily import chain, findings, measures
 from ctrdist.daily.findings import Finding
 from ctrdist.daily.handover import read_handover
-from ctrdist.daily.limits import Reading
+from ctrdist.daily.limits import Observation
 from ctrdist.dataset.shards import BEFORE, BEFORE_VALID
 from ctrdist.errors import Rejected
 from ctrdist.run.evidence import Evidence, evidence_on
@@ -37,19 +37,19 @@ def check_day(launch: Launch, trainer: Trainer, log: Logger) -> None:
     def judge() -> list[Finding]:
         assert launch.update
         *earlier, own = read_updates(job.run_dir)
-        readings = {name: Reading(*x) for name, x in own.get("readings", {}).items()}
+        observations = {name: Observation(*x) for name, x in own.get("observations", {}).items()}
         if handover := read_handover(job.run_dir):
-            readings = measures.of_model(job, handover.own, before) | readings
-        found = findings.of_day(readings, earlier) + findings.of_a_copy(own, earlier)
+            observations = measures.of_model(job, handover.own, before) | observations
+        found = findings.of_day(observations, earlier) + findings.of_a_copy(own, earlier)
         record: findings.Record = {
             "before": before,
             "baseline": baseline,
-            "readings": readings,
+            "observations": observations,
             "findings": [],
         }
         chain.amend(job.run_dir, record | {"new_normal": [finding.measure for finding in found]})
         if launch.update.drops_a_feature:
-            found = [f for f in found if not findings.is_explained_by_a_drop(f, readings)]
+            found = [f for f in found if not findings.is_explained_by_a_drop(f, observations)]
         return found
 
     _decide(launch, judge, "the new rows are unlike those before them", log)

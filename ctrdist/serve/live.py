@@ -18,7 +18,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     predictor: Predictor
     bundle_id: str
 
@@ -70,7 +70,7 @@ class LiveBundle:
     def _listing(self) -> list[storage.File]:
         return storage.find(storage.real(self.uri))
 
-    def _opened(self) -> Model:
+    def _opened(self) -> ServedModel:
         predictor = Predictor(open_copy(storage.real(self.uri)))
         predictor.predict([dict.fromkeys(predictor.encoder.columns)], drift=Drift({}))
-        return Model(predictor, bundle_id(predictor.manifest))
+        return ServedModel(predictor, bundle_id(predictor.manifest))

@@ -13,7 +13,7 @@ from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.dialect import fold
 from ctrdist.process import collector_paused
 from ctrdist.serve.limits import MAX_BRACKETS, MAX_ROWS, TooLarge
-from ctrdist.serve.live import Model
+from ctrdist.serve.live import ServedModel
 from ctrdist.serve.predictor import Predictor
 from ctrdist.serve.tensors import Input, Parameterized
 
@@ -26,7 +26,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 class Call(NamedTuple):
-    model: Model
+    model: ServedModel
     body: bytes
     abandoned: threading.Event
     """Set once nobody waits for the answer."""

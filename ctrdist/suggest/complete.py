@@ -124,10 +124,11 @@ def _suggested(tree: Tree, log: Logger) -> Tree:
     text, doubts = draft_job(patterns, tree["run_dir"], labels, positive, bool(tasks))
     for doubt in doubts:
         log(f"Unsure: {doubt}")
-    suggested, split = (
-        _about_the_columns(parse_yaml(text, "the suggested job")),
-        _section(data, "split"),
-    )
+    draft, split = parse_yaml(text, "the suggested job"), _section(data, "split")
+    # The rest of a draft only spells out the defaults that every job gets.
+    suggested = {key: draft[key] for key in ("task", "tasks", "data", "features") if key in draft}
+    if data.get("valid") or split.get("column"):
+        suggested["data"].pop("split", None)
     if tasks:
         guessed = {fold(task.pop("label")): task for task in suggested["tasks"].values()}
         unsaid = (n for n in tasks if not {"kind", "positive"} & set(_section(tree["tasks"], n)))
@@ -138,13 +139,6 @@ def _suggested(tree: Tree, log: Logger) -> Tree:
     taken = {fold(str(column)) for column in (data.get("weight"), split.get("column")) if column}
     features = suggested["features"].items()
     return suggested | {"features": {k: v for k, v in features if fold(k) not in taken}}
-
-
-def _about_the_columns(draft: Tree) -> Tree:
-    """The rest of a draft only spells out defaults, which every job gets."""
-    data = {key: value for key, value in draft["data"].items() if key != "split"}
-    kept = {key: draft[key] for key in ("task", "tasks", "features") if key in draft}
-    return kept | {"data": data}
 
 
 def _section(tree: Mapping[str, Any], key: str) -> Tree:

@@ -25,7 +25,7 @@ HASH_FROM_VALUES = 2_000_000
 """A column that is expected to hold more values is hashed, which needs no counting."""
 _LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "y")
 _ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])|^c\d+$", re.I)
-_INDEX_NAME = re.compile(r"(row_?)?id|index|idx|unnamed: \d+|__index_level_\d+__", re.I)
+_INDEX_NAME = re.compile(r"(row_?)?id|index|idx|unnamed: \d+", re.I)
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ def guess_label(sample: Sample, given: str | None, positive: str | None) -> Gues
 
 def guess_feature(name: str, sample: Sample) -> Guess:
     column = sample.columns[name]
+    if re.fullmatch(r"__index_level_\d+__", name):
+        return Guess(why="the index of a pandas frame")
     if is_list(column.type):
         return _bag(column, sample)
     if not cells.is_single(column.type):

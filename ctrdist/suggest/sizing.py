@@ -19,10 +19,10 @@ FEWEST_ROWS_TO_HOLD_OUT = 100
 _MANY_ROWS = 1_000_000
 
 
-def with_sized_defaults(job: Job, hold_out: bool = False) -> Job:
+def with_sized_defaults(job: Job) -> Job:
     """Fills in the batch size, the MLP and the schedule, where the job leaves them out.
 
-    Unless `hold_out`, a job that fixes its epochs needs no validation rows, and gets none.
+    A job that fixes its epochs needs no validation rows, and gets none.
     """
     given = {name for name, key in keys_of(job).items() if key.given}
     wanted = {"train.batch_size", "model.mlp.widths"}
@@ -31,7 +31,7 @@ def with_sized_defaults(job: Job, hold_out: bool = False) -> Job:
     if "train.epochs" not in given:
         wanted |= {"train.epochs", "validation.patience", "validation.every_steps"}
     chose_a_split = "valid" in job.data.splits or job.data.split.column
-    if (hold_out or "train.epochs" not in given) and not chose_a_split:
+    if "train.epochs" not in given and not chose_a_split:
         wanted.add("data.split.valid")
     if not (wanted := wanted - given):
         return job

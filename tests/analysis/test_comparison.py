@@ -103,10 +103,8 @@ def test_each_task_is_compared_and_calibrated(tmp_path, pair):
         assert own[metric]["b"] == pytest.approx(expected[name][metric])
         assert own[metric]["interval"][0] < own[metric]["difference"] < own[metric]["interval"][1]
         assert f"or {name}, B is" in found["verdict"]
-    api.export(tmp_path / "b", tmp_path / "bundle", calibrate=tmp_path / "train.csv")
-    before, after = (
-        api.evaluate(tmp_path / m, tmp_path / "train.csv")["tasks"] for m in ("b", "bundle")
-    )
+    api.export(tmp_path / "b", tmp_path / "bundle", calibrate=data)
+    before, after = (api.evaluate(tmp_path / m, data)["tasks"] for m in ("b", "bundle"))
     for name, own in after.items():
         assert (
             own["calibration"] == pytest.approx(1, abs=0.05)
@@ -127,7 +125,7 @@ def test_a_later_task_that_is_worse_is_named(tmp_path):
 
 
 def test_rows_of_one_label_give_no_verdict_and_no_calibration(pair, tmp_path):
-    data = write_csv(tmp_path / "rows.csv", [row | {"label": 0} for row in make_rows(50)])
+    data = write_csv(tmp_path / "rows.csv", [row | {"label": 0} for row in make_rows(50, seed=77)])
     found = api.compare(pair / "a", pair / "b", data)
     assert found["verdict"] == "A and B can't be compared, as no row is positive."
     with pytest.raises(JobError, match="scores vary"):

@@ -10,8 +10,8 @@ import pytest
 
 from ctrdist import api
 from ctrdist.analysis.report import page
+from tests.daily.test_update import day
 from tests.jobs import make_job, make_rows, train, write_csv
-from tests.run.test_update import day
 
 NAME, VALUE = "<script>", "</script><img src=x onerror=console.error(1)>"
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

@@ -6,8 +6,8 @@ import pytest
 from ctrdist import api
 from ctrdist.bundle import write
 from ctrdist.export import Predictor
+from tests.daily.test_update import CROSS, contents, day
 from tests.jobs import make_job
-from tests.run.test_update import CROSS, contents, day
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ctrdist.daily.limits import Past, Reading, limits_of
+from ctrdist.daily.limits import Observation, Past, limits_of
 from ctrdist.daily.measures import MEASURES
 from ctrdist.dataset.row_sample import RowSample
 
@@ -10,11 +10,11 @@ MANY = 1e9
 
 
 def days(*values):
-    return [Past(Reading(value, MANY)) for value in values]
+    return [Past(Observation(value, MANY)) for value in values]
 
 
 def test_limits_narrow_in_a_steady_chain_and_widen_in_a_restless_one():
-    today = Reading(0.3, MANY)
+    today = Observation(0.3, MANY)
     assert limits_of(MISSING, today, []) is None
     assert limits_of(MISSING, today, days(0.3)) == pytest.approx((0.3, 0.1, 0.5), abs=1e-3)
     assert limits_of(MISSING, today, days(*[0.3] * 10)) == pytest.approx((0.3, 0.2, 0.4))
@@ -23,14 +23,14 @@ def test_limits_narrow_in_a_steady_chain_and_widen_in_a_restless_one():
 
 def test_a_small_day_gets_wider_limits():
     past = days(*[0.3] * 10)
-    assert limits_of(MISSING, Reading(0.3, 100), past).high > 0.5
+    assert limits_of(MISSING, Observation(0.3, 100), past).high > 0.5
 
 
 def test_an_accepted_day_adds_a_normal_but_no_spread():
-    past = [*days(*[0.1] * 8), Past(Reading(0.6, MANY), accepted=True), *days(0.6)]
-    assert limits_of(MISSING, Reading(0.6, MANY), past) == pytest.approx((0.6, 0, 0.7))
+    past = [*days(*[0.1] * 8), Past(Observation(0.6, MANY), accepted=True), *days(0.6)]
+    assert limits_of(MISSING, Observation(0.6, MANY), past) == pytest.approx((0.6, 0, 0.7))
     undone = [*past, *days(0.1)]
-    assert limits_of(MISSING, Reading(0.1, MANY), undone) == pytest.approx((0.1, 0, 0.7))
+    assert limits_of(MISSING, Observation(0.1, MANY), undone) == pytest.approx((0.1, 0, 0.7))
 
 
 def sample_of(pieces, size):

@@ -223,6 +223,7 @@ def test_the_command_warns_of_files_that_were_trained_on(tmp_path, command):
         ("new", "model.dim=8", "model.dim was 6 and is now 8"),
         ("new", "features.tags.pooling=sum", "another model"),
         ("new", "features.item.hash_size=50", "hash_size was 23"),
+        ("new", "model.mlp.dropout=0.1", "turned on or off"),
         ("new", "trian.epochs=2", "unknown key"),
     ],
 )

@@ -22,7 +22,7 @@ def test_tensorboard_and_the_trace_show_the_run_without_changing_it(tmp_path):
         [x["loss"] for x in logged(plain)]
     )
     events = json.loads(Path(watched.run_dir, "trace.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "aten::dot" for event in events) == 3
+    assert sum(event["name"] == "aten::dot" for event in events) == 2 * 3
 
 
 def test_a_run_says_if_it_can_not_compile(tmp_path):

@@ -13,7 +13,7 @@ from ctrdist import api
 from ctrdist.export import Predictor
 from ctrdist.serve import protocols
 from ctrdist.serve.limits import MAX_BRACKETS, MAX_BYTES
-from ctrdist.serve.live import Model
+from ctrdist.serve.live import ServedModel
 from tests.jobs import make_job, make_rows
 from tests.rankers import ranker_rows
 from tests.serve.served import served, switch
@@ -154,7 +154,9 @@ def test_only_health_needs_no_token(server, given):
 
 def test_each_task_has_its_scores_in_both_protocols(ranker_bundle):
     def call(content):
-        return protocols.Call(Model(predictor, ""), json.dumps(content).encode(), threading.Event())
+        return protocols.Call(
+            ServedModel(predictor, ""), json.dumps(content).encode(), threading.Event()
+        )
 
     predictor, rows = Predictor(ranker_bundle), ranker_rows(3, seed=1)
     expected = {task: own.tolist() for task, own in predictor.predict(rows).items()}
