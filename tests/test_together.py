@@ -152,5 +152,8 @@ def test_a_drawn_job_trains_updates_and_scores_alike_through_every_door(server, 
             tolerance = TOLERANCES[drawn.dtype]
             assert all_scores == pytest.approx(exact, rel=tolerance, abs=tolerance)
         labels = later[list(TASKS)[: len(all_scores)]].fillna(0).mean().to_numpy()
-        assert all_scores.mean(1) / labels == pytest.approx(1, abs=0.15)
+        # Chance acts on the rows that trained, calibrated and now test the model.
+        variances = later[list(TASKS)[: len(labels)]].fillna(0).var().to_numpy()
+        errors = np.sqrt(variances * sum(1 / len(days[n]) for n in ("day_2", "fresh", "later")))
+        assert (np.abs(all_scores.mean(1) - labels) < 3.5 * errors).all()
         assert model.evaluate(later)["auc"] > 0.64

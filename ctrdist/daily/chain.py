@@ -124,7 +124,7 @@ def _check_held_out(profiles: dict[str, Profile], handover: Handover | None, log
 
 
 def _first_record(source: Checkpoint) -> Record:
-    """A first run's observations come from its own rows, and its model's from its validation rows."""
+    """A first run is observed on its own rows, and its model on its validation rows."""
     run, job = run_of(source), source.origin.job
     files = inputs.recorded(run).get("train", ())
     record: Record = {"run": run, "files": [_digest(repr(file).encode()) for file in files]}
