@@ -16,6 +16,7 @@ from ctrdist.formats.files import Chunk, Span, check_columns, chunks_of, find_fi
 from ctrdist.formats.frames import IN_MEMORY, Rows, chunks_in, paths_in
 from ctrdist.formats.parse import BadRow, Raw, absent_columns, parse
 from ctrdist.serve.drift import Drift
+from ctrdist.serve.encoding import optional_columns
 from ctrdist.serve.predictor import Predictor
 from ctrdist.threads import ahead
 
@@ -42,11 +43,12 @@ def read_labelled(
     """
     encoder, data = predictor.encoder, predictor.job.data
     labels = [objective.label for objective in predictor.job.objectives]
-    required = list(dict.fromkeys([*labels, *encoder.columns, *columns]))
-    weight = None if data.weight in required else data.weight
+    wanted = list(dict.fromkeys([*labels, *encoder.columns, *columns]))
+    optional = optional_columns(encoder).difference(columns)
+    weight = None if data.weight in wanted else data.weight
 
     def read(chunk: Chunk) -> Labelled:
-        raw = _parse(chunk, data, required, weight)
+        raw = _parse(chunk, data, wanted, weight)
         examples = read_examples(raw, encoder)
         weights = examples.weights
         if weights is None:
@@ -58,7 +60,7 @@ def read_labelled(
         return Labelled(encoded, examples.labels, weights, texts, raw.good, raw.bad)
 
     good, bad = 0, list[BadRow]()
-    for part in ahead(read, _chunks(rows, data, required, weight)):
+    for part in ahead(read, _chunks(rows, data, wanted, weight, optional)):
         good += int(part.good.sum())
         bad += part.bad
         yield part
@@ -68,17 +70,19 @@ def read_labelled(
         raise JobError(f"{(paths_in(rows) or [IN_MEMORY])[0]} has no rows")
 
 
-def _chunks(rows: Rows, data: Data, required: list[str], weight: str | None) -> Iterator[Chunk]:
-    """With the column `weight`, wherever there is one."""
+def _chunks(
+    rows: Rows, data: Data, wanted: list[str], weight: str | None, optional: frozenset[str]
+) -> Iterator[Chunk]:
+    """With the column `weight`, and the `optional` ones among `wanted`, wherever they are."""
     if weight is None:
-        return chunks_in(rows, data, required)
+        return chunks_in(rows, data, wanted, optional)
     if paths := paths_in(rows):
         files, data = find_files(paths), data.for_scoring()
-        check_columns(files, data, required)
+        check_columns(files, data, [name for name in wanted if name not in optional])
         spans = (Span(number, file) for number, file in enumerate(files))
-        return chunks_of(spans, data, [*required, weight])
+        return chunks_of(spans, data, [*wanted, weight])
     has_weights = fold(weight) in (fold(str(name)) for name in _keys(rows))
-    return chunks_in(rows, data, [*required, weight] if has_weights else required)
+    return chunks_in(rows, data, [*wanted, weight] if has_weights else wanted, optional)
 
 
 def _keys(rows: Rows) -> list[object]:
@@ -90,13 +94,13 @@ def _keys(rows: Rows) -> list[object]:
     return list(rows.keys()) if hasattr(rows, "keys") else []
 
 
-def _parse(chunk: Chunk, data: Data, required: list[str], weight: str | None) -> Raw:
+def _parse(chunk: Chunk, data: Data, wanted: list[str], weight: str | None) -> Raw:
     if weight is None:
-        return parse(chunk, required, data.label)
+        return parse(chunk, wanted, data.label)
     chunk = _with_true_columns(chunk, weight)
     if not absent_columns(chunk, [weight]):
-        return parse(chunk, [*required, weight], data.label)
-    raw = parse(chunk, required, data.label)
+        return parse(chunk, [*wanted, weight], data.label)
+    raw = parse(chunk, wanted, data.label)
     raw.columns[weight] = pa.array(np.ones(len(raw.lines), np.float32))
     return raw
 

@@ -13,6 +13,7 @@ from ctrdist.dataset.row_sample import RowSample, row_hashes
 from ctrdist.errors import JobError
 from ctrdist.formats.frames import chunks_in
 from ctrdist.formats.parse import parse
+from ctrdist.serve.encoding import optional_columns
 
 
 def check_not_trained_on(run: str, files: Sequence[str]) -> None:
@@ -24,7 +25,7 @@ def check_not_trained_on(run: str, files: Sequence[str]) -> None:
     data = job.data.model_copy(update={"weight": None})
     encoder, sample = checkpoint.encoder(job.model_copy(update={"data": data})), RowSample()
     wanted = wanted_columns(encoder, "test")
-    for chunk in chunks_in(files, data, wanted):
+    for chunk in chunks_in(files, data, wanted, optional_columns(encoder)):
         examples = read_examples(parse(chunk, wanted, data.label), encoder)
         sample = sample.with_rows(row_hashes(encoder, examples)[examples.raw.good])
     if sample.is_among(handover.trained):

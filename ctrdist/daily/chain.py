@@ -37,6 +37,8 @@ class Update:
     checkpoint: str
     fresh_rows: dict[str, np.ndarray]
     """For each table with a vocabulary, the sorted rows that new ids get."""
+    added: list[str]
+    """The features that it adds."""
     drops_a_feature: bool
 
 
@@ -66,7 +68,8 @@ def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logg
         _write(job.run_dir, [*_shortened(chain), record])
     dropped = {name for name, feature in job.features.items() if feature.dropped}
     known = {name for name, feature in source.origin.job.features.items() if feature.dropped}
-    return Update(source.uri, fresh, bool(dropped - known))
+    added = [name for name in job.features if name not in source.origin.job.features]
+    return Update(source.uri, fresh, added, bool(dropped - known))
 
 
 def amend(run_dir: str, changes: Record) -> None:
@@ -108,6 +111,8 @@ def _of_the_rows(job: Job, source: Checkpoint, prepared: Prepared, log: Logger) 
     if handover:
         last_update = handover.own if old.train.update_from else None
         observations |= measures.of_novelty(today, handover.chain, last_update)
+        if job.objectives[0].binary and job.objectives[0].label == old.objectives[0].label:
+            observations |= measures.of_slices(today, handover.own)
     return {"checksum": today.checksum, "observations": observations}
 
 

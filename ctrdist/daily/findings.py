@@ -89,6 +89,13 @@ def of_new_model(job: Job, old: dict[str, Any], new: dict[str, Any]) -> list[Fin
     return findings
 
 
+def is_too_good(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether the new model ranks wrongly less than half as often as the old one."""
+    pairs = zip(by_task(old["metrics"]), by_task(new["metrics"]), strict=True)
+    aucs = [(before.get("auc"), after.get("auc")) for before, after in pairs]
+    return any(before and after and 1 - after < (1 - before) / 2 for before, after in aucs)
+
+
 def _past(name: str, records: Sequence[Record]) -> list[Past]:
     return [
         Past(Observation(*record["observations"][name]), name in record.get("new_normal", ()))

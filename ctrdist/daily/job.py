@@ -10,6 +10,7 @@ from ctrdist.config.job import Job
 from ctrdist.config.load import Tree, changed, check_job, merge, overridden, resolved_tree
 from ctrdist.console import discard
 from ctrdist.daily.source import is_within, source_of
+from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.files import find_files
 from ctrdist.resume.settings import inherited_rules
 from ctrdist.suggest.sizing import held_out_share, training_rows
@@ -28,10 +29,10 @@ def update_job(
     begun = first_good(committed(new_run), lambda checkpoint: checkpoint.origin.job, discard)
     if begun and "fingerprints" in begun.legacy:  # it resumes under the settings that it began with
         tree = merge(resolved_tree(begun), places)
-        return check_job(_with_features_marked(overridden(tree, overrides), old), new_run)
+        return check_job(_with_overrides(tree, overrides, old), new_run)
     tree = merge(merge(resolved_tree(old), _fresh_keys(old, run, data)), places)
     tree["data"]["split"] = {"seed": old.data.split.seed}
-    tree = _with_features_marked(overridden(tree, overrides), old)
+    tree = _with_overrides(tree, overrides, old)
     job = check_job(tree, f"the job of {run}")
     if job.data.valid or job.data.split.model_fields_set - {"seed", "test"}:
         return job
@@ -62,14 +63,22 @@ def _fresh_keys(old: Job, run: str, data: Sequence[str]) -> Tree:
     return keys
 
 
-def _with_features_marked(tree: Tree, old: Job) -> Tree:
+def _with_overrides(tree: Tree, overrides: Sequence[str], old: Job) -> Tree:
     """A feature that the overrides bring is `added`, and one that they remove is `dropped`."""
-    if not isinstance(features := tree["features"], dict):
+    tree, named = overridden(tree, overrides), overridden({}, overrides).get("features")
+    if not (isinstance(features := tree["features"], dict) and isinstance(named, dict)):
         return tree
     earlier = resolved_tree(old)["features"]
-    for name, feature in features.items():
-        if name in earlier and feature is None:
+    for name, settings in named.items():
+        feature = features[name]
+        if feature is None:
+            if name not in earlier:
+                raise JobError(
+                    f"features: there is no {name!r} to drop; {suggestion(name, earlier)}"
+                )
             features[name] = earlier[name] | {"dropped": True}
+        elif name in earlier and isinstance(settings, dict):
+            feature["dropped"] = settings.get("dropped", False)
         elif name not in earlier and isinstance(feature, dict):
             feature["added"] = True
             # A trained history's layer can't get wider, so this one gets a layer of its own.

@@ -18,6 +18,8 @@ from ctrdist.metrics import by_task
 _RARE = 8
 """A bin is overfull if it holds this many times its past share. A weekday, at 7, is not."""
 _CONSTANT = 0.9
+_LEAP, _SURE_DEVIATIONS = 3, 4.5
+"""A bin's rate has leapt if its odds changed by this factor, and by this many deviations."""
 _AUC_NOISE = 12**-0.5
 """That of a model which ranks by chance, over n·p(1 − p) rows."""
 
@@ -46,6 +48,15 @@ MEASURES = {
         Kind(lambda usual: 0.1 * usual.noise, lambda usual: 0.2 * usual.noise, "both"),
         "the mean of {}",
         "{:.4g}".format,
+    ),
+    "slices": Measure(
+        Kind(_fixed(0.006), _fixed(0.02), "rise", fewest_days=0),
+        "the share of positives lost or gained on values of {} whose rate has leapt",
+    ),
+    "weight": Measure(
+        Kind(_fixed(0.15), _fixed(0.4), "both"),
+        "the mean weight of a row",
+        lambda logarithm: f"{math.exp(logarithm):.3g}",
     ),
     "unlabelled": Measure(_SHARE, "the share of rows without {}"),
     "auc": Measure(
@@ -110,6 +121,9 @@ Observations = dict[str, Observation]
 
 def of_labels(job: Job, profile: Profile) -> Observations:
     observations = {}
+    rows, weight, squares = map(float, profile.labels[0, :3])
+    if weight:
+        observations["weight/"] = Observation(math.log(weight / rows), weight**2 / squares, 1)
     for objective, sums in zip(job.objectives, profile.labels, strict=True):
         if job.tasks:
             share = 1 - sums[0] / profile.rows
@@ -187,6 +201,43 @@ def of_novelty(today: Profile, chain: Profile, last_update: Profile | None) -> O
     return observations
 
 
+def of_slices(today: Profile, last: Profile) -> Observations:
+    """Finds labels that broke in a part of the traffic, such as one hour or one app.
+
+    The held-out rows would share such a fault, so the new model would even look better on them.
+    """
+    observations = {}
+    for name, (rows, positives) in today.slices.items():
+        if name not in last.slices or not positives.sum():
+            continue
+        last_rows, last_positives = last.slices[name]
+        # Where most ids are new, a bin holds other ids than it did.
+        if not last_positives.sum() or _distance(rows, last_rows) > 0.5:
+            continue
+        level = _log_odds(positives.sum(), rows.sum())
+        level -= _log_odds(last_positives.sum(), last_rows.sum())
+        expected_log_odds = _log_odds(last_positives, last_rows) + level
+        rates = 1 / (1 + np.exp(-expected_log_odds))
+        expected = rows * rates
+        pooled = (positives + last_rows * rates + 0.5) / (rows + last_rows + 1)
+        variance = rows * pooled * (1 - pooled) * (1 + rows / np.maximum(last_rows, 1))
+        change = np.abs(positives - expected)
+        leapt = np.abs(_log_odds(positives, rows) - expected_log_odds) > math.log(_LEAP)
+        leapt &= (change > _SURE_DEVIATIONS * np.sqrt(variance)) & (last_rows > 0)
+        share = float(change[leapt].sum() / positives.sum())
+        observations[f"slices/{name}"] = Observation(share, float(rows.sum()), 0)
+    return observations
+
+
+def _log_odds(positives: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.log((positives + 0.5) / (rows - positives + 0.5))
+
+
+def _distance(counts: np.ndarray, others: np.ndarray) -> float:
+    """The total variation distance between two histograms."""
+    return float(np.abs(counts / counts.sum() - others / others.sum()).sum() / 2)
+
+
 def _changes(
     counts: np.ndarray, chain: np.ndarray | None, last: np.ndarray | None
 ) -> Iterator[tuple[str, float]]:
@@ -197,11 +248,10 @@ def _changes(
     shares = counts / counts.sum()
     yield "unusual", float((shares - _RARE * (chain + 1) / chain.sum()).clip(0).sum())
     if last is not None and last.any():
-        distance = np.abs(shares - last / last.sum()).sum() / 2
         pooled = (counts + last) / (counts.sum() + last.sum())
         variances = pooled * (1 - pooled) * (1 / counts.sum() + 1 / last.sum())
         by_chance = np.sqrt(variances / (2 * np.pi)).sum()
-        yield "shift", float(max(distance - by_chance, 0))
+        yield "shift", float(max(_distance(counts, last) - by_chance, 0))
 
 
 def _is_constant(counts: np.ndarray) -> bool:

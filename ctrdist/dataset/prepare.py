@@ -190,6 +190,8 @@ class Preparation:
 
     def _no_rows(self, split: str) -> JobError:
         source = self.files.get(split, self.files["train"])[0].uri
+        if split == shards.BEFORE:
+            return JobError(f"{source} has no rows")
         cause = "" if split in self.files else ", as data.split has it,"
         return JobError(f"{source} has{cause} no rows for the {split} split")
 

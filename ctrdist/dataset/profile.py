@@ -28,6 +28,9 @@ class Profile:
     """[tasks, 5]: over the rows with a label y and a weight w, the sums of 1, w, w², wy and wy²."""
     histograms: dict[str, np.ndarray] = field(default_factory=dict)
     """For each field, [BINS]: a sample of its ids by their keys, or of its numbers by size."""
+    slices: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each field of single values, [2, BINS]: the sampled rows that have the first task's
+    label, and the sum of those labels."""
     sample: RowSample = field(default_factory=RowSample)
     held_out: RowSample = field(default_factory=RowSample)
     """Those rows of the sample that `data.split` keeps from training."""
@@ -47,7 +50,11 @@ class Profile:
         terms = known, weights, weights * weights, weights * labels, weights * labels * labels
         self.labels = self.labels + np.stack([term.sum(1, dtype=float) for term in terms], 1)
         for name, held in examples.values.items():
-            self._add_histogram(name, np.bincount(_bins(held), minlength=BINS))
+            bins, present = _bins(held)
+            _add(self.histograms, name, np.bincount(bins[present], minlength=BINS))
+            if isinstance(held, np.ndarray) or (isinstance(held, Keys) and held.rows is None):
+                sums = (_spaced(column) * present for column in (known[0], labels[0]))
+                _add(self.slices, name, np.stack([np.bincount(bins, x, BINS) for x in sums]))
 
     def add(self, other: "Profile") -> None:
         self.rows += other.rows
@@ -56,7 +63,9 @@ class Profile:
         self.sample = self.sample.merged(other.sample)
         self.held_out = self.held_out.merged(other.held_out)
         for name, counts in other.histograms.items():
-            self._add_histogram(name, counts)
+            _add(self.histograms, name, counts)
+        for name, sums in other.slices.items():
+            _add(self.slices, name, sums)
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -64,6 +73,7 @@ class Profile:
             "checksum": self.checksum,
             "labels": self.labels.tolist(),
             "histograms": {name: counts.tolist() for name, counts in self.histograms.items()},
+            "slices": {name: sums.tolist() for name, sums in self.slices.items()},
             "sample": self.sample.stored(),
             "held_out": self.held_out.stored(),
         }
@@ -75,24 +85,25 @@ class Profile:
             stored["checksum"],
             np.array(stored["labels"]),
             {name: np.array(counts) for name, counts in stored["histograms"].items()},
+            {name: np.array(sums) for name, sums in stored["slices"].items()},
             RowSample.from_stored(stored["sample"]),
             RowSample.from_stored(stored["held_out"]),
         )
 
-    def _add_histogram(self, name: str, counts: np.ndarray) -> None:
-        self.histograms[name] = self.histograms.get(name, 0) + counts
+
+def _add(totals: dict[str, np.ndarray], name: str, counts: np.ndarray) -> None:
+    totals[name] = totals.get(name, 0) + counts
 
 
-def _bins(held: Keys | Vectors | np.ndarray) -> np.ndarray:
-    """The bin of each sampled value that is not missing."""
+def _bins(held: Keys | Vectors | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The bin of each sampled value, and a mask of those that are not missing."""
     if isinstance(held, Keys):
         keys = _spaced(held.keys)
-        return keys[keys != 0] % BINS
+        return keys & (BINS - 1), keys != 0
     numbers = _spaced(held.floats if isinstance(held, Vectors) else held).astype(np.float32)
-    numbers = numbers[~np.isnan(numbers)]
     # A bin for each sign and power of two, from 2⁻⁶³ to 2⁶³. Zero has the first.
     powers = np.where(numbers == 0, 0, (np.frexp(numbers)[1] + 64).clip(1, 127))
-    return powers + 128 * (numbers < 0)
+    return powers + 128 * (numbers < 0), ~np.isnan(numbers)
 
 
 def _spaced(values: np.ndarray) -> np.ndarray:

@@ -60,7 +60,16 @@ def check_day(launch: Launch, trainer: Trainer, log: Logger) -> None:
 def check_model(launch: Launch, valid: Evidence, log: Logger) -> None:
     def judge() -> list[Finding]:
         baseline = read_updates(launch.job.run_dir)[-1].get("baseline")
-        return findings.of_new_model(launch.job, baseline, _paired(valid)) if baseline else []
+        if not baseline:
+            return []
+        assert launch.update
+        if launch.update.added and findings.is_too_good(baseline, _paired(valid)):
+            names = ", ".join(map(repr, launch.update.added))
+            log(
+                f"Warning: the AUC leapt with {names}, which may "
+                "give the label away. Drop it unless it is known before the label is."
+            )
+        return findings.of_new_model(launch.job, baseline, _paired(valid))
 
     _decide(launch, judge, "the new model is worse than the earlier one", log)
 

@@ -94,7 +94,8 @@ def test_the_report_s_paired_test_agrees_across_encoders_and_workers(pair):
 
 def test_each_task_is_compared_and_calibrated(tmp_path, pair):
     for name, lr in (("a", 0.001), ("b", 0.02)):
-        api.train(job := ranker_job(tmp_path, {"run_dir": str(tmp_path / name), "train.lr": lr}))
+        changes = {"run_dir": str(tmp_path / name), "train.lr": lr}
+        api.train(job := ranker_job(tmp_path, changes, rows=1000))
     found = api.compare(tmp_path / "a", tmp_path / "b", data := tmp_path / "valid.csv")
     expected = api.evaluate(tmp_path / "b", data)["tasks"]
     assert list(found["tasks"]) == list(job.tasks)

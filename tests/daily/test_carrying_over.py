@@ -132,6 +132,14 @@ def test_a_feature_whose_column_is_gone_can_be_dropped(first, tmp_path, feature)
         assert model.predictor.predict(rows) == pytest.approx(model.predict(without)[:20], abs=1e-6)
 
 
+def test_a_drop_names_a_feature_and_is_undone_by_adding_it(first, tmp_path):
+    with pytest.raises(JobError, match="no 'devise' to drop; did you mean 'device'"):
+        update(first, rows_of_day(2), tmp_path / "2", "features.devise=null")
+    update(first, rows_of_day(2), tmp_path / "2", "features.device=null")
+    update(tmp_path / "2/run", rows_of_day(3), tmp_path / "3", "features.device={}")
+    assert "device" in ctrdist.load(tmp_path / "3/run").predictor.encoder.columns
+
+
 def test_a_dropped_feature_does_not_excuse_broken_labels(first, tmp_path):
     day = rows_of_day(2).drop(columns="price")
     with pytest.raises(JobError, match="AUC on 'click'"):

@@ -24,6 +24,11 @@ BROKEN = {
     "half of yesterday's": (lambda day: pd.concat([day, rows_of_day(1)[::2]]), "seen before"),
     "no users": (lambda day: day.assign(user=None), "'user' is missing is 100.0%"),
     "swapped columns": (lambda day: day.assign(user=day["item"], item=day.user), "unseen values"),
+    "no clicks on tablets": (
+        lambda day: day.assign(click=day.click * (day.device != "tablet")),
+        "on values of 'device' whose rate has leapt",
+    ),
+    "an empty file": (lambda day: day[:0], "day.parquet has no rows"),
     "prices in cents": (lambda day: day.assign(price=day.price * 100), "values of 'price'"),
 }
 
@@ -33,7 +38,7 @@ def test_a_broken_day_is_stopped_with_its_evidence(first, tmp_path, command, nam
     broken, evidence = BROKEN[name]
     data = write(tmp_path / "day.parquet", broken(rows_of_day(2)))
     status, said = command("update", first, data, tmp_path / "run")
-    assert status == 2 and evidence in said and "--accept" in said
+    assert status == 2 and evidence in said
     assert command("export", tmp_path / "run", tmp_path / "bundle")[0] == 2
     assert not list(tmp_path.glob("run/checkpoints/*")) and not (tmp_path / "bundle").exists()
 
@@ -162,3 +167,17 @@ def test_a_released_chain_is_checked_from_its_next_day_on(tmp_path, column, evid
     rows = pd.read_csv(Path(__file__).parents[1] / "stored/v3/new.csv")
     with pytest.raises(Rejected, match=evidence):
         update(run, rows.assign(**{column: 0 if column == "label" else None}), tmp_path)
+
+
+def test_weights_in_another_unit_are_stopped(first, tmp_path):
+    with pytest.raises(Rejected, match="the mean weight of a row is 100; usual is 1,"):
+        update(first, rows_of_day(2).assign(w=100), tmp_path, "data.weight=w")
+
+
+def test_an_added_feature_that_gives_the_label_away_gets_a_warning(first, tmp_path, capsys):
+    day = rows_of_day(2)
+    update(first, day.assign(bought=day.click), tmp_path, "features.bought={}")
+    assert "leapt with 'bought', which may give the label away" in capsys.readouterr().err
+    without = write(tmp_path / "without.parquet", rows_of_day(3))
+    assert api.compare(first, tmp_path / "run", without)["rows"] == len(day)
+    assert ctrdist.load(tmp_path / "run").evaluate(rows_of_day(3))["rows"] == len(day)
