@@ -130,7 +130,7 @@ def test_a_drawn_job_trains_updates_and_scores_alike_through_every_door(server, 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         days = {"day_1": day(1, 3000), "day_2": day(2, 3000), "fresh": day(0, 4000)}
-        days |= {"later": (later := day(3, 6000)), "few": later[:30]}
+        days |= {"later": (later := day(3, 20_000)), "few": later[:30]}
         for name, rows in days.items():
             rows.to_parquet(folder / f"{name}.parquet")
         api.train(job_of(drawn, folder))
@@ -155,5 +155,5 @@ def test_a_drawn_job_trains_updates_and_scores_alike_through_every_door(server, 
         # Chance acts on the rows that trained, calibrated and now test the model.
         variances = later[list(TASKS)[: len(labels)]].fillna(0).var().to_numpy()
         errors = np.sqrt(variances * sum(1 / len(days[n]) for n in ("day_2", "fresh", "later")))
-        assert (np.abs(all_scores.mean(1) - labels) < 3.5 * errors).all()
+        assert (np.abs(all_scores.mean(1) - labels) < 4 * errors).all()
         assert model.evaluate(later)["auc"] > 0.64

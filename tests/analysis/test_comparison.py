@@ -14,7 +14,7 @@ from ctrdist.errors import JobError
 from ctrdist.export import Predictor
 from ctrdist.export.onnx import onnx_inputs
 from tests.jobs import make_job, make_rows, train, write_csv
-from tests.rankers import ranker_job
+from tests.rankers import ranker_job, ranker_rows
 from tests.ranks import TWO
 
 
@@ -93,6 +93,7 @@ def test_the_report_s_paired_test_agrees_across_encoders_and_workers(pair):
 
 
 def test_each_task_is_compared_and_calibrated(tmp_path, pair):
+    write_csv(tmp_path / "valid.csv", ranker_rows(1500, seed=1))
     for name, lr in (("a", 0.001), ("b", 0.02)):
         changes = {"run_dir": str(tmp_path / name), "train.lr": lr}
         api.train(job := ranker_job(tmp_path, changes, rows=1000))

@@ -19,7 +19,7 @@ SHARED = {
     "features": {
         "user": {"hash_size": 5000, "table": "both"},
         "item": {"hash_size": 5000, "table": "both"},
-        "age": {"hash_size": 7, "dim": 11},
+        "age": {"hash_size": 7, "dim": 13},  # padded in the same ratio, so it shares their kernel
     }
 }
 
