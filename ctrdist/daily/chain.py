@@ -12,10 +12,11 @@ from ctrdist.checkpoint.stored import Checkpoint
 from ctrdist.config.features import fields_of
 from ctrdist.config.job import Job
 from ctrdist.console import Logger
-from ctrdist.daily import measures
+from ctrdist.daily import observing
 from ctrdist.daily.findings import Record
 from ctrdist.daily.handover import Handover, read_handover
 from ctrdist.daily.limits import REMEMBERED_DAYS
+from ctrdist.daily.measures import Observations
 from ctrdist.daily.source import run_of, source_of
 from ctrdist.dataset.prepare import Preparation
 from ctrdist.dataset.profile import Profile
@@ -105,14 +106,14 @@ def _of_the_rows(job: Job, source: Checkpoint, prepared: Prepared, log: Logger) 
     }
     known -= {field.name for field in fields_of(job.features) if field.feature.dropped}
     shares = {name: own for name, own in shares_in(manifest, BEFORE).items() if name in known}
-    observations = measures.of_labels(job, today) | measures.of_size(today)
-    observations |= measures.of_repeats(today, handover.own if handover else None)
-    observations |= measures.of_shares(shares)
+    observations = observing.of_labels(job, today) | observing.of_size(today)
+    observations |= observing.of_repeats(today, handover.own if handover else None)
+    observations |= observing.of_shares(shares)
     if handover:
         last_update = handover.own if old.train.update_from else None
-        observations |= measures.of_novelty(today, handover.chain, last_update)
+        observations |= observing.of_novelty(today, handover.chain, last_update)
         if job.objectives[0].binary and job.objectives[0].label == old.objectives[0].label:
-            observations |= measures.of_slices(today, handover.own)
+            observations |= observing.of_slices(today, handover.own)
     return {"checksum": today.checksum, "observations": observations}
 
 
@@ -135,22 +136,22 @@ def _first_record(source: Checkpoint) -> Record:
     record: Record = {"run": run, "files": [_digest(repr(file).encode()) for file in files]}
     if not (handover := read_handover(run)):
         return record
-    observations = measures.of_labels(job, handover.own) | measures.of_repeats(handover.own, None)
-    observations |= measures.of_shares(handover.shares)
+    observations = observing.of_labels(job, handover.own) | observing.of_repeats(handover.own, None)
+    observations |= observing.of_shares(handover.shares)
     result = read_object(f"{run}/result.json") or {}
     if result.get("valid"):
-        observations |= measures.of_model(job, handover.own, result["valid"])
+        observations |= observing.of_model(job, handover.own, result["valid"])
     elif sample := result.get("training_sample"):
         aucs = zip(job.objectives, (own.get("auc") for own in by_task(sample)), strict=True)
         record["training_auc"] = {objective.label: auc for objective, auc in aucs if auc}
     return record | {"checksum": handover.own.checksum, "observations": observations}
 
 
-def _observations_without_a_profile(source: Checkpoint) -> measures.Observations:
+def _observations_without_a_profile(source: Checkpoint) -> Observations:
     result = read_object(f"{run_of(source)}/result.json") or {}
-    observations = measures.of_shares(source.origin.shares)
+    observations = observing.of_shares(source.origin.shares)
     if metrics := result.get("before") or result.get("valid"):
-        observations |= measures.of_metrics_alone(source.origin.job, metrics)
+        observations |= observing.of_metrics_alone(source.origin.job, metrics)
     # Shares of training rows say nothing of how many new ids are usual.
     return {name: own for name, own in observations.items() if metrics or "unseen/" not in name}
 

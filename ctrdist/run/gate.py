@@ -12,7 +12,7 @@ from ctrdist import storage
 from ctrdist.analysis.history import read_updates
 from ctrdist.checkpoint.save import remove_all
 from ctrdist.console import Logger
-from ctrdist.daily import chain, findings, measures
+from ctrdist.daily import chain, findings, observing
 from ctrdist.daily.findings import Finding
 from ctrdist.daily.handover import read_handover
 from ctrdist.daily.limits import Observation
@@ -39,7 +39,7 @@ def check_day(launch: Launch, trainer: Trainer, log: Logger) -> None:
         *earlier, own = read_updates(job.run_dir)
         observations = {name: Observation(*x) for name, x in own.get("observations", {}).items()}
         if handover := read_handover(job.run_dir):
-            observations = measures.of_model(job, handover.own, before) | observations
+            observations = observing.of_model(job, handover.own, before) | observations
         found = findings.of_day(observations, earlier) + findings.of_a_copy(own, earlier)
         record: findings.Record = {
             "before": before,
