@@ -122,7 +122,7 @@ def test_a_regression_is_stopped_when_its_unit_changes(tmp_path):
         rows = rows_of_day(number, 1500)
         return rows.assign(click=30 + 20 * rows.click + np.log(rows.price))
 
-    run = first_run(tmp_path, "train.epochs=3", rows=day(1))
+    run = first_run(tmp_path, "train.epochs=3", "checkpoint.same_files=true", rows=day(1))
     with pytest.raises(Rejected, match="the mean of 'click'"):
         update(run, day(2).assign(click=day(2).click / 60), tmp_path)
     assert update(run, day(2), tmp_path)["accepted"] == []
