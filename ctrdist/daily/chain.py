@@ -55,8 +55,9 @@ def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logg
         lost = len(old.keys) + len(rows) - len(new.keys)
         ids[table] = {"gained": len(rows), "lost": lost, "held": len(new.keys), "rows": new.size}
     if not resumed:
-        chain = read_updates(run_of(source)) or [_first_record(source)]
-        if not read_handover(run_of(source)):
+        handover = read_handover(run_of(source))
+        chain = read_updates(run_of(source)) or [_first_record(source, handover)]
+        if not handover:
             chain[-1]["observations"] = _observations_without_a_profile(source)
         record = {
             "run": job.run_dir,
@@ -65,7 +66,7 @@ def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logg
             "ids": ids,
             "files": _marks_of_new(preparation.files["train"], chain, log),
         }
-        record |= _of_the_rows(job, source, prepared, log)
+        record |= _of_the_rows(job, source.origin.job, handover, prepared, log)
         _write(job.run_dir, [*_shortened(chain), record])
     dropped = {name for name, feature in job.features.items() if feature.dropped}
     known = {name for name, feature in source.origin.job.features.items() if feature.dropped}
@@ -92,13 +93,15 @@ def _shortened(chain: Sequence[Record]) -> list[Record]:
     return records[::-1]
 
 
-def _of_the_rows(job: Job, source: Checkpoint, prepared: Prepared, log: Logger) -> Record:
+def _of_the_rows(
+    job: Job, old: Job, handover: Handover | None, prepared: Prepared, log: Logger
+) -> Record:
     """The observations that need no model."""
-    manifest, handover = prepared.manifest(), read_handover(run_of(source))
+    manifest = prepared.manifest()
     if "train" not in manifest["profiles"]:
         return {}
     profiles = {name: Profile.from_stored(own) for name, own in manifest["profiles"].items()}
-    today, old = profiles["train"], source.origin.job
+    today = profiles["train"]
     _check_held_out(profiles, handover, log)
     # The earlier model knows no value of a field that this update adds.
     known = {
@@ -129,12 +132,12 @@ def _check_held_out(profiles: dict[str, Profile], handover: Handover | None, log
         log("Warning: data.test has rows that the chain trains on, so its metrics are too good.")
 
 
-def _first_record(source: Checkpoint) -> Record:
+def _first_record(source: Checkpoint, handover: Handover | None) -> Record:
     """A first run is observed on its own rows, and its model on its validation rows."""
     run, job = run_of(source), source.origin.job
     files = inputs.recorded(run).get("train", ())
     record: Record = {"run": run, "files": [_digest(repr(file).encode()) for file in files]}
-    if not (handover := read_handover(run)):
+    if not handover:
         return record
     observations = observing.of_labels(job, handover.own) | observing.of_repeats(handover.own, None)
     observations |= observing.of_shares(handover.shares)

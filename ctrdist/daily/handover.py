@@ -10,7 +10,7 @@ from ctrdist.config.job import Job
 from ctrdist.dataset import growth, held_out
 from ctrdist.dataset.profile import Profile
 from ctrdist.dataset.row_sample import RowSample
-from ctrdist.dataset.shards import Prepared, shares_in
+from ctrdist.dataset.shards import Prepared
 from ctrdist.errors import Damaged
 from ctrdist.features.shares import Shares
 from ctrdist.stored.formats import PROFILE
@@ -92,12 +92,11 @@ def _expected_shares(job: Job, prepared: Prepared, manifest: dict[str, Any]) -> 
             continue
         unseen = own.unseen
         if unseen is not None and "valid" in prepared.splits:
-            unseen = shares_in(manifest, "valid")[field.name].unseen
+            unseen = prepared.shares[field.name].unseen
         elif unseen is not None:
             ids = max(manifest["tally"]["counts"].get(f"train/ids/{field.name}", 0), 1)
-            rarest = (field.target or field).feature.min_count * prepared.fields[field.name][
-                "values"
-            ]
-            unseen = min(unseen + rarest / ids, 1)
+            values = prepared.fields[field.name]["values"]
+            min_count = (field.target or field).feature.min_count
+            unseen = min(unseen + min_count * values / ids, 1)
         shares[field.name] = Shares(own.rows, own.missing, unseen)
     return shares

@@ -57,7 +57,7 @@ def check_day(launch: Launch, trainer: Trainer, log: Logger) -> None:
         log("No rows are held out, so the new model is not compared with the earlier one.")
 
 
-def check_model(launch: Launch, valid: Evidence, log: Logger) -> None:
+def check_new_model(launch: Launch, valid: Evidence, log: Logger) -> None:
     def judge() -> list[Finding]:
         baseline = read_updates(launch.job.run_dir)[-1].get("baseline")
         if not baseline:

@@ -20,7 +20,7 @@ from ctrdist.checkpoint.save import Saver
 from ctrdist.dataset.batch import Batch, Reading, read_ahead
 from ctrdist.errors import Stopped
 from ctrdist.run.evidence import evidence_on
-from ctrdist.run.gate import check_model
+from ctrdist.run.gate import check_new_model
 from ctrdist.run.health import CHECK_EVERY_STEPS, CHECKED_ROWS, Health
 from ctrdist.run.launch import Launch
 from ctrdist.run.monitor import Monitor
@@ -165,7 +165,7 @@ def _finish(launch: Launch, monitor: Monitor, progress: Progress) -> None:
     result["training_sample"] = evaluate(trainer, sample).report()
     health.check(progress, result["training_sample"], "train")
     if launch.update and "valid" in evidence:
-        check_model(launch, evidence["valid"], monitor.status.log)
+        check_new_model(launch, evidence["valid"], monitor.status.log)
     if ((result["valid"] or {}).get("normalised_entropy") or 0) > 2:
         monitor.status.log(
             "Warning: the validation log loss is more than twice that of always predicting the "
