@@ -27,7 +27,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test-cluster: install
-	cluster/namespaces.sh $(BIN)/pytest tests/on_ray/test_cluster.py
+	cluster/namespaces.sh $(BIN)/pytest tests/launch/on_ray/test_cluster.py
 
 rehearsal: install
 	$(BIN)/python -m benchmarks.rehearsal

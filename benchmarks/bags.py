@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import workload
-from ctrdist.dataset.summary import aligned
+from ctrdist.prepare.summary import aligned
 
 ROWS, LENGTH = 30_000, 400
 FEATURES = {

@@ -21,7 +21,7 @@ from ctrdist.checkpoint import stored
 from ctrdist.config.job import Job
 from ctrdist.config.load import load_job
 from tests.jobs import assert_same, job_file, logged, tensors_of
-from tests.on_ray.commands import Command
+from tests.launch.on_ray.commands import Command
 
 ROWS, EPOCHS, STEPS = 100_000, 2, 782
 TITLES = {"worker": "RayTrainWorker", "data worker": "Reader"}

@@ -18,10 +18,10 @@ from benchmarks import peers
 
 
 def ours(order: dict, device: torch.device) -> peers.Step:
+    from ctrdist.base.process import reuse_freed_memory
     from ctrdist.config.load import load_job
-    from ctrdist.dataset.batch import read_ahead
-    from ctrdist.process import reuse_freed_memory
-    from ctrdist.run.launch import resolve_run
+    from ctrdist.launch.resolve import resolve_run
+    from ctrdist.loading.batch import read_ahead
     from ctrdist.train.feed import feed
     from ctrdist.train.step import Trainer
 
@@ -47,7 +47,7 @@ def peer(order: dict, device: torch.device) -> peers.Step:
     parts = (torch.from_numpy(stored[key]) for key in ("ids", "numbers", "labels"))
     sizes, batches = stored["sizes"].tolist(), list(zip(*parts, strict=True))
     if order.get("our_allocator"):
-        from ctrdist.process import reuse_freed_memory
+        from ctrdist.base.process import reuse_freed_memory
 
         reuse_freed_memory()
     if kind == "deepctr":

@@ -17,8 +17,8 @@ import ctrdist
 from benchmarks import broken_days
 from benchmarks.broken_days import LABEL
 from ctrdist import api
-from ctrdist.dataset.summary import aligned
 from ctrdist.errors import Rejected
+from ctrdist.prepare.summary import aligned
 
 
 def write_days(folder: Path, with_outcomes: bool) -> dict[int, Path]:

@@ -22,12 +22,12 @@ from pyarrow import csv
 
 from benchmarks import workload
 from ctrdist import storage
+from ctrdist.base.process import reuse_freed_memory
 from ctrdist.config.load import load_job
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.dataset.prepare import Preparation
-from ctrdist.dataset.summary import aligned
-from ctrdist.process import reuse_freed_memory
-from ctrdist.run.launch import resolve_run
+from ctrdist.launch.resolve import resolve_run
+from ctrdist.loading.batch import read_ahead
+from ctrdist.prepare.preparation import Preparation
+from ctrdist.prepare.summary import aligned
 from ctrdist.storage import source
 from tests.far_store import FarStore
 

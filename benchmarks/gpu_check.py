@@ -20,18 +20,18 @@ PYTEST = "pytest -v -rs --tb=short --no-header"
 SPEED = "benchmarks.speed --models deepfm --steps-only --rounds 5 --batch"
 PARTS = {
     "parity": f"{PYTEST} tests/train/test_parity.py",  # includes fused Adam
-    "single-ids": f"{PYTEST} tests/train/test_fixed_exchange.py",
-    "ray": f"{PYTEST} tests/on_ray/test_train.py -k default_device",
+    "single-ids": f"{PYTEST} tests/tables/test_fixed_exchange.py",
+    "ray": f"{PYTEST} tests/launch/on_ray/test_train.py -k default_device",
     "compiled": f"{PYTEST} tests/train/test_compiled.py",  # bf16, dropout and batch norm
     "resume": f"{PYTEST} tests/checkpoint/test_resume.py",
-    "plans": f"{PYTEST} tests/train/test_cuda_plans.py",  # includes host-memory tables
+    "plans": f"{PYTEST} tests/tables/test_cuda_plans.py",  # includes host-memory tables
     "syncs": f"{PYTEST} tests/train/test_syncs.py",
     "rankers": f"{PYTEST} tests/train/test_rankers.py",  # histories, tasks and vectors
     "speed-65536": f"{SPEED} 65536",
-    "steps": f"{PYTEST} tests/train/test_tables.py tests/train/test_step.py",
-    "memory": f"{PYTEST} tests/train/test_memory.py tests/train/test_torchrec_internals.py",
-    "export": f"{PYTEST} tests/bundle/test_agreement.py -k deepfm",
-    "export-crosses": f"{PYTEST} tests/bundle/test_agreement.py -k crosses",
+    "steps": f"{PYTEST} tests/tables/test_tables.py tests/train/test_step.py",
+    "memory": f"{PYTEST} tests/tables/test_memory.py tests/tables/test_torchrec_internals.py",
+    "export": f"{PYTEST} tests/export/test_agreement.py -k deepfm",
+    "export-crosses": f"{PYTEST} tests/export/test_agreement.py -k crosses",
     "speed-4096": f"{SPEED} 4096",
     "speed-histories": "benchmarks.histories",
 }

@@ -18,10 +18,11 @@ from benchmarks import workload
 from benchmarks.speed import contender, interleaved
 from ctrdist import storage
 from ctrdist.config.load import check_job, job_text
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.dataset.prepare import Preparation
-from ctrdist.run.launch import Launch, resolve_run
+from ctrdist.launch.resolve import resolve_run
+from ctrdist.loading.batch import read_ahead
+from ctrdist.prepare.preparation import Preparation
 from ctrdist.train.runtime import uses_bf16
+from ctrdist.train.spec import RunSpec
 
 BATCH, STEPS, MEAN_LENGTH, MAX_LENGTH, ROUNDS = 4096, 32, 10, 100, 10
 TRAINING = {"batch_size": 4096, "epochs": 1, "compile": False}
@@ -44,7 +45,7 @@ def rows() -> pa.Table:
     )
 
 
-def store_padded(launch: Launch, path: str) -> None:
+def store_padded(launch: RunSpec, path: str) -> None:
     """[steps, 2, batch, 1 + MAX_LENGTH]: the candidate and its history, for both tables."""
     ids, labels = np.zeros((STEPS, 2, BATCH, 1 + MAX_LENGTH), np.int64), []
     for padded, batch in zip(ids, read_ahead(launch.reading(0, 1, range(STEPS))), strict=True):

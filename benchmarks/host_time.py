@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import workload
-from ctrdist.dataset.summary import aligned
+from ctrdist.prepare.summary import aligned
 
 ROUNDS, STEPS = 15, 200
 

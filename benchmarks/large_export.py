@@ -14,12 +14,12 @@ import torch
 
 from benchmarks import workload
 from benchmarks.memory import private, watch
+from ctrdist import Predictor
+from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
-from ctrdist.export import Predictor
 from ctrdist.export.onnx import onnx_inputs
 from ctrdist.model.network import Network
-from ctrdist.train.progress import Progress
-from ctrdist.train.shard import Part, Shard, replicated_shard
+from ctrdist.tables.shard import Part, Shard, replicated_shard
 from tests.jobs import launch_of, make_job
 from tests.ranks import on_ranks
 

@@ -25,8 +25,8 @@ import torch
 
 from benchmarks import workload
 from ctrdist import Predictor
-from ctrdist.process import reuse_freed_memory
-from ctrdist.serve.drift import Drift
+from ctrdist.base.process import reuse_freed_memory
+from ctrdist.score.drift import Drift
 from tests.serve.served import served, switch
 
 ROUNDS, CALLS, CLIENTS, SECONDS, CHANGES = 15, 50, 16, 60, 3

@@ -17,15 +17,15 @@ from torchrec.datasets.criteo import BinaryCriteoUtils
 
 from benchmarks import workload
 from ctrdist import api
+from ctrdist.base.process import reuse_freed_memory
 from ctrdist.config.job import Resources
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.dataset.engine import Engine, in_process
-from ctrdist.dataset.order import Order
-from ctrdist.dataset.prepare import Preparation
-from ctrdist.on_ray.cluster import connected
-from ctrdist.on_ray.spread import spread
-from ctrdist.process import reuse_freed_memory
-from ctrdist.run.launch import resolve_run
+from ctrdist.launch.on_ray.cluster import connected
+from ctrdist.launch.on_ray.spread import spread
+from ctrdist.launch.resolve import resolve_run
+from ctrdist.loading.batch import read_ahead
+from ctrdist.loading.order import Order
+from ctrdist.prepare.engine import Engine, in_process
+from ctrdist.prepare.preparation import Preparation
 
 PEER_ROWS, ROUNDS = 200_000, 5
 

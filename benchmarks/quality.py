@@ -12,9 +12,9 @@ from ctrdist import api
 from ctrdist.config import recipes
 from ctrdist.config.job import Resources
 from ctrdist.config.load import load_job
-from ctrdist.dataset.summary import aligned
+from ctrdist.launch.on_ray.cluster import connected
 from ctrdist.metrics import by_task
-from ctrdist.on_ray.cluster import connected
+from ctrdist.prepare.summary import aligned
 
 FRAPPE = "fm deepfm finalmlp dnn wide_deep ipnn opnn pnn dcnv2 dlrm fnn lr deepfm_sharded"
 FRAPPE += " autoint xdeepfm masknet"

@@ -23,8 +23,8 @@ from sklearn.metrics import roc_auc_score
 from benchmarks import workload
 from ctrdist import api
 from tests.far_store import FarStore
-from tests.on_ray.commands import Command
-from tests.on_ray.empty_cluster import EmptyCluster
+from tests.launch.on_ray.commands import Command
+from tests.launch.on_ray.empty_cluster import EmptyCluster
 from tests.serve.served import served
 
 OUTAGE_SECONDS = 30

@@ -11,12 +11,12 @@ from statistics import median
 import torch
 
 from benchmarks import workload
+from ctrdist.base.process import reuse_freed_memory
+from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.process import reuse_freed_memory
-from ctrdist.run.launch import resolve_run
+from ctrdist.launch.resolve import resolve_run
+from ctrdist.loading.batch import read_ahead
 from ctrdist.train.feed import feed
-from ctrdist.train.progress import Progress
 from ctrdist.train.step import Trainer
 from tests.ranks import device, on_ranks
 

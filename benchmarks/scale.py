@@ -10,7 +10,7 @@ import tempfile
 from benchmarks import workload
 from benchmarks.memory import watch
 from ctrdist import api, storage
-from ctrdist.dataset.summary import aligned
+from ctrdist.prepare.summary import aligned
 
 
 def measure(rows: int) -> list[float]:

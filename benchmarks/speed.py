@@ -23,12 +23,13 @@ from benchmarks import workload
 from benchmarks.workload import CORES
 from ctrdist import storage
 from ctrdist.config.job import Resources
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.dataset.summary import aligned
-from ctrdist.on_ray.cluster import connected
-from ctrdist.on_ray.streams import stream
-from ctrdist.run.launch import Launch, resolve_run
+from ctrdist.launch.on_ray.cluster import connected
+from ctrdist.launch.on_ray.streams import stream
+from ctrdist.launch.resolve import resolve_run
+from ctrdist.loading.batch import read_ahead
+from ctrdist.prepare.summary import aligned
 from ctrdist.train.runtime import uses_bf16
+from ctrdist.train.spec import RunSpec
 
 Measure = Callable[[], float]
 Rates = dict[str, list[float]]
@@ -92,7 +93,7 @@ def interleaved(contenders: dict, rounds: int, between: dict[str, Measure] | Non
     return rates
 
 
-def against_peers(model: str, launch: Launch, options: argparse.Namespace) -> Rates:
+def against_peers(model: str, launch: RunSpec, options: argparse.Namespace) -> Rates:
     batch, device = options.batch, torch.device("cuda" if torch.cuda.is_available() else "cpu")
     bf16 = uses_bf16(launch.job, device)
 
@@ -120,7 +121,7 @@ def against_peers(model: str, launch: Launch, options: argparse.Namespace) -> Ra
     return interleaved(contenders, options.rounds, between)
 
 
-def stored_batches(launch: Launch) -> str:
+def stored_batches(launch: RunSpec) -> str:
     """The peers get the very batches that ctrdist trains on."""
     batches = list(read_ahead(launch.reading(0, 1, range(32))))
     rows = launch.job.train.batch_size
@@ -151,7 +152,7 @@ def scaling(options: argparse.Namespace) -> Rates:
     return {f"{world} × one worker": [world * rate for rate in rates.pop("one")], **rates}
 
 
-def reader(launch: Launch) -> list[float]:
+def reader(launch: RunSpec) -> list[float]:
     """One reader on Ray Data reads, shuffles and packs. The first of six epochs warms up."""
     order, marks = launch.order, []
     with connected(Resources()):

@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import workload
-from ctrdist.analysis.history import read_lines
-from ctrdist.dataset.summary import aligned
+from ctrdist.prepare.summary import aligned
+from ctrdist.stored.history import read_lines
 
 ROUNDS = 5
 

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import contender, peers, workload
-from ctrdist.dataset.summary import aligned
-from ctrdist.train.cpu_kernel import CpuKernel
+from ctrdist.prepare.summary import aligned
+from ctrdist.tables.cpu_kernel import CpuKernel
 
 CPU, LOOKUPS, BATCH = torch.device("cpu"), 26, 4096
 ROUNDS, STEPS = 15, 4

@@ -7,8 +7,8 @@ import tempfile
 
 from ctrdist.config import recipes
 from ctrdist.config.load import load_job
-from ctrdist.run import trials
-from tests.on_ray.commands import Command
+from ctrdist.launch import trials
+from tests.launch.on_ray.commands import Command
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from statistics import median
 
 from benchmarks import speed, workload
 from ctrdist import api, storage
-from ctrdist.dataset.summary import aligned
-from ctrdist.process import reuse_freed_memory
+from ctrdist.base.process import reuse_freed_memory
+from ctrdist.prepare.summary import aligned
 
 DAYS, DAY_ROWS = 12, 100_000
 GROWING = "features.ids={hash_size: null, min_count: 2, expire_after: 2}", "train.compile=false"

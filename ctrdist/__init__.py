@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ctrdist.api.model import TrainedModel, fit, load
     from ctrdist.config.job import Job
     from ctrdist.errors import JobError, RunError
-    from ctrdist.interface import TrainedModel, fit, load
     from ctrdist.model.fields import Fields, Shape
-    from ctrdist.serve.predictor import Predictor
+    from ctrdist.score.predictor import Predictor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,9 +22,9 @@ __all__ = [
 _MODULES = {
     "config.job": ("Job",),
     "errors": ("JobError", "RunError"),
-    "interface": ("TrainedModel", "fit", "load"),
+    "api.model": ("TrainedModel", "fit", "load"),
     "model.fields": ("Fields", "Shape"),
-    "serve.predictor": ("Predictor",),
+    "score.predictor": ("Predictor",),
 }
 
 

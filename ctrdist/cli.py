@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ctrdist import __version__, api
+from ctrdist.base.console import log
+from ctrdist.base.process import reuse_freed_memory
 from ctrdist.config.job import Job
-from ctrdist.console import log
 from ctrdist.errors import JobError, RunError
-from ctrdist.process import reuse_freed_memory
 
 _HELP = {
     "job": "a job file, as `ctrdist init` writes one",
@@ -200,13 +200,13 @@ def _size(size: int) -> str:
 
 
 def _prepared(prepared: Any) -> str:
-    from ctrdist.dataset.summary import describe
+    from ctrdist.prepare.summary import describe
 
     return describe(prepared)
 
 
 def _plan(plan: Any) -> str:
-    from ctrdist.run.planning import describe
+    from ctrdist.launch.planning import describe
 
     return describe(plan)
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from ctrdist import storage
 from ctrdist.checkpoint.load import load, use_outcome
 from ctrdist.config.load import check_job, job_text, with_key
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.run.launch import resolve_run
-from ctrdist.run.worker import work
+from ctrdist.launch.resolve import resolve_run
+from ctrdist.launch.worker import work
+from ctrdist.loading.batch import read_ahead
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.ranks import device, on_ranks

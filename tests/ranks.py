@@ -16,7 +16,7 @@ TWO = min(2, torch.cuda.device_count()) if CUDA else 2
 """For tests that are better with two ranks, but also make sense on one GPU."""
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch"] if CUDA else ["ctrdist.run.worker", "tests.jobs"])
+_context.set_forkserver_preload(["torch"] if CUDA else ["ctrdist.launch.worker", "tests.jobs"])
 
 
 class RankDied(Exception):

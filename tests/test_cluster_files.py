@@ -24,7 +24,7 @@ from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
 from ctrdist.config import recipes
 from ctrdist.config.load import load_job
-from tests.dataset.prepared import prepare, rows_of
+from tests.prepare.prepared import prepare, rows_of
 
 CLUSTER = Path(__file__).parents[1] / "cluster"
 

@@ -11,7 +11,6 @@ import yaml
 
 import ctrdist
 from ctrdist import JobError, api
-from ctrdist.bundle.format import BundleManifest
 from ctrdist.checkpoint.stored import CheckpointManifest, RunMetadata
 from ctrdist.config.features import Feature
 from ctrdist.config.job import Job
@@ -19,6 +18,7 @@ from ctrdist.config.keys import differing_keys, keys_of
 from ctrdist.config.model import MLPSettings, Model
 from ctrdist.config.section import Affects
 from ctrdist.config.training import Tables, Train
+from ctrdist.export.format import BundleManifest
 from ctrdist.suggest.sizing import sized_defaults
 from tests.daily.days import rows_of_day, write
 from tests.jobs import assert_same, logged, make_job, tensors_of

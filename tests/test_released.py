@@ -12,7 +12,7 @@ import ctrdist
 from ctrdist import api, cli
 
 SOURCES = sorted(Path(ctrdist.__file__).parent.rglob("*.py"))
-NAMES = {"errors": "JobError RunError Stopped", "export": "Predictor", "export.onnx": "onnx_inputs"}
+NAMES = {"errors": "JobError RunError Stopped", "export.onnx": "onnx_inputs"}
 ARGUMENTS = {
     "demo": "",
     "synth": "out rows seed",

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctrdist.analysis.outcomes import outcomes
-from ctrdist.bundle.format import Calibration
 from ctrdist.errors import JobError
-from ctrdist.model.pending import task_weights
-from ctrdist.serve.predictor import Predictor
+from ctrdist.export.format import Calibration
+from ctrdist.metrics.pending import task_weights
+from ctrdist.score.predictor import Predictor
 
 _MAX_ITERATIONS = 200
 
@@ -17,7 +17,7 @@ def fit_calibration(bundle: str, files: Sequence[str]) -> Calibration:
     predictor = Predictor(bundle, verify=False)
     found, fitted = outcomes(predictor, files), []
     weights = task_weights(predictor.job, found.labels, found.weights)
-    for task, objective in enumerate(predictor.job.objectives):
+    for task, objective in enumerate(predictor.job.all_tasks):
         used = ~found.labels[:, task].isnan() & (found.weights > 0)
         z, y, w = (
             x.double().numpy()

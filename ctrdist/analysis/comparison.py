@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ctrdist.analysis.outcomes import outcomes
 from ctrdist.analysis.wording import METRICS, evidence, is_clearly_worse, verdict
-from ctrdist.config.tasks import Objective
+from ctrdist.config.tasks import Task
 from ctrdist.errors import JobError
 from ctrdist.metrics import Metrics, interval
-from ctrdist.model.pending import task_weights
-from ctrdist.serve.predictor import Predictor
+from ctrdist.metrics.pending import task_weights
+from ctrdist.score.predictor import Predictor
 
 FEW_GROUPS = 30
 _ROUNDING = 1e-12
@@ -31,19 +31,19 @@ def compare(
     """
     pairs = [
         (i, j)
-        for i, one in enumerate(a.job.objectives)
-        for j, other in enumerate(b.job.objectives)
+        for i, one in enumerate(a.job.all_tasks)
+        for j, other in enumerate(b.job.all_tasks)
         if (one.label, one.kind) == (other.label, other.kind)
     ]
     if not pairs:
-        named = (" and ".join(f"{o.label!r} ({o.kind})" for o in p.job.objectives) for p in (a, b))
+        named = (" and ".join(f"{o.label!r} ({o.kind})" for o in p.job.all_tasks) for p in (a, b))
         raise JobError("A predicts {}, but B predicts {}, so they can't be compared".format(*named))
     first, second = outcomes(a, files, group_by), outcomes(b, files, group_by)
     if len(first.labels) != len(second.labels):
         raise JobError(f"A reads {len(first.labels):,} rows, but B {len(second.labels):,}")
     tasks, weights = {}, task_weights(a.job, first.labels, first.weights)
     for i, j in pairs:
-        objective, labels = a.job.objectives[i], first.labels[:, i]
+        objective, labels = a.job.all_tasks[i], first.labels[:, i]
         both = ~(labels.isnan() | second.labels[:, j].isnan())
         if not torch.equal(labels[both], second.labels[both, j]):
             raise JobError(f"A and B take different labels from the column {objective.label!r}")
@@ -54,7 +54,7 @@ def compare(
             )
         logits = first.logits[both, i], second.logits[both, j]
         groups = first.groups[both].numpy() if group_by else None
-        name = (objective if a.job.tasks else b.job.objectives[j]).name
+        name = (objective if a.job.tasks else b.job.all_tasks[j]).name
         tasks[name] = _paired(objective, logits, labels[both], weights[both, i], groups)
     result = dict(next(iter(tasks.values())))
     worse, sentence = result.pop("worse"), result.pop("verdict")
@@ -67,7 +67,7 @@ def compare(
 
 
 def _paired(
-    objective: Objective,
+    objective: Task,
     logits: Sequence[Tensor],
     labels: Tensor,
     weights: Tensor,

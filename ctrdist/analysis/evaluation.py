@@ -16,8 +16,8 @@ from ctrdist.features.layout import label_columns
 from ctrdist.formats.arrays import printable
 from ctrdist.formats.frames import Rows
 from ctrdist.metrics import JobMetrics, Metrics, by_task
-from ctrdist.serve.drift import Drift
-from ctrdist.serve.predictor import Predictor
+from ctrdist.score.drift import Drift
+from ctrdist.score.predictor import Predictor
 
 MAX_SLICES = 50
 IMPORTANCE_ROWS = 100_000
@@ -33,8 +33,8 @@ def evaluate_on(
 ) -> dict[str, Any]:
     """Streams the rows. Only `group_by` and `slices` keep a column and the scores in memory."""
     job, columns = predictor.job, list(dict.fromkeys(filter(None, [group_by, *slices])))
-    labels = dict(zip(label_columns(job), job.objectives, strict=True))
-    if group_by and not any(objective.binary for objective in job.objectives):
+    labels = dict(zip(label_columns(job), job.all_tasks, strict=True))
+    if group_by and not any(objective.binary for objective in job.all_tasks):
         raise JobError("--group-by gives an AUC, which a regression has none of; try --slice")
     metrics, kept, sample = JobMetrics(job), [], list[pa.Table]()
     random, bad_rows = np.random.default_rng(0), 0

@@ -7,18 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ctrdist.base.threads import ahead
 from ctrdist.config.data import Data
-from ctrdist.dataset.examples import read_examples
 from ctrdist.errors import JobError
 from ctrdist.features import cells
-from ctrdist.formats.dialect import HEAD_BYTES, fold, head_rows, usual_width
-from ctrdist.formats.files import Chunk, Span, check_columns, chunks_of, find_files
-from ctrdist.formats.frames import IN_MEMORY, Rows, chunks_in, paths_in
+from ctrdist.formats.columns import fold
+from ctrdist.formats.dialect import HEAD_BYTES, head_rows, usual_width
+from ctrdist.formats.files import Chunk, Span, find_files
+from ctrdist.formats.frames import IN_MEMORY, Rows, paths_in
 from ctrdist.formats.parse import BadRow, Raw, absent_columns, parse
-from ctrdist.serve.drift import Drift
-from ctrdist.serve.encoding import optional_columns
-from ctrdist.serve.predictor import Predictor
-from ctrdist.threads import ahead
+from ctrdist.prepare.examples import read_examples
+from ctrdist.score.drift import Drift
+from ctrdist.score.encoding import optional_columns
+from ctrdist.score.predictor import Predictor
+from ctrdist.suggest.reading import check_columns, chunks_in, chunks_of
 
 
 class Labelled(NamedTuple):
@@ -42,7 +44,7 @@ def read_labelled(
     At their end, it refuses rows of which there are none, or of which too many are bad.
     """
     encoder, data = predictor.encoder, predictor.job.data
-    labels = [objective.label for objective in predictor.job.objectives]
+    labels = [objective.label for objective in predictor.job.all_tasks]
     wanted = list(dict.fromkeys([*labels, *encoder.columns, *columns]))
     optional = optional_columns(encoder).difference(columns)
     weight = None if data.weight in wanted else data.weight

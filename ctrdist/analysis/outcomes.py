@@ -10,7 +10,7 @@ from torch import Tensor
 from ctrdist.analysis.labelled import Labelled, read_labelled
 from ctrdist.errors import JobError
 from ctrdist.features.hashing import text_keys
-from ctrdist.serve.predictor import Predictor
+from ctrdist.score.predictor import Predictor
 
 
 class Outcomes(NamedTuple):

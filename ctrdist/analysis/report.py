@@ -122,7 +122,7 @@ def _updates(runs: Sequence[Run]) -> Iterator[str]:
 def _learning(runs: Sequence[Run]) -> Iterator[str]:
     yield chart("Training loss", "Rows trained", "Loss", _logged(runs, "loss"))
     keys = {("", run.job.metric): run.job.metric for run in runs}
-    for later in (objective for run in runs for objective in run.job.objectives[1:]):
+    for later in (objective for run in runs for objective in run.job.all_tasks[1:]):
         metric = "auc" if later.binary else "rmse"
         keys[f" of {later.name}", metric] = f"tasks.{later.name}.{metric}"
     for (task, metric), key in keys.items():

@@ -10,15 +10,16 @@ import numpy as np
 import yaml
 
 from ctrdist import storage
-from ctrdist.analysis.history import read_lines, read_updates
 from ctrdist.analysis.wording import METRICS, verdict
+from ctrdist.base.console import discard
 from ctrdist.checkpoint.load import first_good
 from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
 from ctrdist.config.load import check_job
-from ctrdist.console import discard
 from ctrdist.errors import Damaged, JobError
 from ctrdist.metrics import interval
+from ctrdist.stored.history import read_lines, read_updates
+from ctrdist.stored.run_folder import RunFolder
 
 _ADVICE = "Use `ctrdist compare` on rows that none of them trained on."
 
@@ -59,9 +60,9 @@ def read_runs(run_dirs: Sequence[str]) -> list[Run]:
 
 
 def _read(uri: str, name: str) -> Run:
-    if not storage.exists(f"{uri}/job.yaml"):
+    if not storage.exists(RunFolder(uri).job):
         raise JobError(f"{uri} is no run: it has no job.yaml")
-    file = next(filter(storage.exists, (f"{uri}/job.used.yaml", f"{uri}/job.yaml")))
+    file = next(filter(storage.exists, (RunFolder(uri).used_job, RunFolder(uri).job)))
     job = None
     with contextlib.suppress(Damaged):  # a checkpoint has the defaults that the run had
         job = first_good(committed(uri), lambda checkpoint: checkpoint.origin.job, discard)

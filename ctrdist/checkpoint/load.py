@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from ctrdist import storage
+from ctrdist.base.console import Logger
 from ctrdist.checkpoint.stored import Checkpoint, committed, open_checkpoint
 from ctrdist.checkpoint.together import Report, together
-from ctrdist.console import Logger
 from ctrdist.errors import Damaged, Diverged, JobError, Rejected
 from ctrdist.stored.formats import read_object
-from ctrdist.train.shard import Shard
+from ctrdist.stored.run_folder import RunFolder
+from ctrdist.tables.shard import Shard
 
 T = TypeVar("T")
 
@@ -40,14 +41,14 @@ def use_outcome(run: str, use: Callable[[Checkpoint], T], log: Logger, fall_back
         if storage.exists(f"{run}/manifest.json"):
             yield run
             return
-        if failure := read_object(f"{run}/failed.json"):
+        if failure := read_object(RunFolder(run).failure):
             if failure.get("stopped"):
                 raise Rejected(f"{run} has no model, as {failure['message']}")
             raise Diverged(f"the run {run} failed, as {failure['message']}")
-        uris, result = list(committed(run)), read_object(f"{run}/result.json")
+        uris, result = list(committed(run)), read_object(RunFolder(run).result)
         if not uris:
             raise JobError(f"{run} has no checkpoint; name the run_dir of a trained run")
-        strict = not fall_back or storage.exists(f"{run}/updates.json")
+        strict = not fall_back or storage.exists(RunFolder(run).updates)
         if not result and strict:
             raise JobError(
                 f"{run} is not finished. Resume it first, or to take its model as it stands, "

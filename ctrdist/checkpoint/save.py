@@ -15,12 +15,12 @@ import torch.distributed as dist
 from ctrdist import storage
 from ctrdist.checkpoint import stored
 from ctrdist.checkpoint.buffers import host_buffers
+from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.stored import CheckpointManifest, RunMetadata, StoredTensor, TensorPiece
 from ctrdist.errors import Damaged, RunError, StoreError
 from ctrdist.stored.formats import CHECKPOINT
 from ctrdist.stored.seal import write_sealed
-from ctrdist.train.progress import Progress
-from ctrdist.train.shard import Part, Shard, replicated_shard
+from ctrdist.tables.shard import Part, Shard, replicated_shard
 
 
 class Saver:

@@ -16,6 +16,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from ctrdist import storage
+from ctrdist.base.threads import ahead
+from ctrdist.checkpoint.progress import Progress
 from ctrdist.config.job import Job
 from ctrdist.errors import Damaged
 from ctrdist.features.encoder import Encoder
@@ -23,9 +25,7 @@ from ctrdist.features.shares import Shares
 from ctrdist.stored.fingerprints import fingerprint
 from ctrdist.stored.formats import CHECKPOINT
 from ctrdist.stored.seal import read_sealed
-from ctrdist.threads import ahead
-from ctrdist.train.progress import Progress
-from ctrdist.train.shard import Part, Shard, TensorName
+from ctrdist.tables.shard import Part, Shard, TensorName
 
 PIECE_BYTES = 2**25
 _PIECES_AT_ONCE = 8

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ctrdist.threads import in_background
+from ctrdist.base.threads import in_background
 
 Report = Callable[[], None]
 _POLL_SECONDS = 0.5

@@ -15,18 +15,15 @@ from pydantic import (
 
 from ctrdist.config.data import Data
 from ctrdist.config.features import Feature, check_fields, fields_of
+from ctrdist.config.legacy import LegacyRule
 from ctrdist.config.model import MULTI_TASK, Model
 from ctrdist.config.section import Affects, Place, Section
-from ctrdist.config.tasks import Objective, Task, TaskName, TaskSettings, objectives_of
+from ctrdist.config.tasks import ObjectiveName, Task, TaskName, TaskSettings, tasks_of
 from ctrdist.config.training import Tables, Train, Validation
 from ctrdist.config.tune import Tune
 from ctrdist.errors import suggestion
+from ctrdist.stored.run_folder import RunFolder
 
-LegacyRule = Literal[
-    "fingerprints", "spelling", "padded_rate", "marked_labels", "whole_labels", "dropped_pending",
-    "label_units", "chunk_draws", "untrained_unseen",
-]  # fmt: skip
-"""See "Legacy rules" in docs/formats.md."""
 _METRICS = {"binary": ("auc", "logloss"), "regression": ("rmse", "mae")}
 
 
@@ -116,7 +113,7 @@ class Job(Section):
 
     run_dir: Annotated[Place, Affects.FILES]
     """A folder or an `s3://` URI for everything that the run writes."""
-    task: Task = "binary"
+    task: ObjectiveName = "binary"
     """Predict the probability of a click, or a number."""
     data: Data
     features: dict[str, Feature] = Field(min_length=1)
@@ -141,7 +138,7 @@ class Job(Section):
     @field_validator("tasks")
     @classmethod
     def _tasks_agree(cls, tasks: dict[str, TaskSettings]) -> dict[str, TaskSettings]:
-        objectives_of(tasks)
+        tasks_of(tasks)
         return tasks
 
     @model_validator(mode="after")
@@ -150,7 +147,7 @@ class Job(Section):
             return self
         given = {
             "task": self.task != "binary",
-            "data.label": self.data.label not in ("label", self.objectives[0].label),
+            "data.label": self.data.label not in ("label", self.all_tasks[0].label),
             "data.positive": self.data.positive,
         }
         if stray := [key for key, is_given in given.items() if is_given]:
@@ -171,10 +168,10 @@ class Job(Section):
         for name in self.tables.pin:
             if name not in tables:
                 raise ValueError(f"tables.pin: no table {name!r}; {suggestion(name, tables)}")
-        for label in (objective.label for objective in self.objectives):
+        for label in (objective.label for objective in self.all_tasks):
             if any(field.column.casefold() == label.casefold() for field in fields):
                 raise ValueError(f"features: {label!r} is the label, so it can't be a field")
-        if self.metric not in _METRICS[kind := self.objectives[0].kind]:
+        if self.metric not in _METRICS[kind := self.all_tasks[0].kind]:
             raise ValueError(f"validation.metric: a {kind} task has no {self.metric}")
         if self.task == "regression" and (self.data.positive or self.data.keep_negatives < 1):
             raise ValueError("data.positive and data.keep_negatives don't apply to regression")
@@ -188,15 +185,19 @@ class Job(Section):
         return self
 
     @property
-    def metric(self) -> str:
-        """The first task's metric, which decides what "best" means."""
-        return self.validation.metric or _METRICS[self.objectives[0].kind][0]
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run_dir)
 
     @property
-    def objectives(self) -> tuple[Objective, ...]:
+    def metric(self) -> str:
+        """The first task's metric, which decides what "best" means."""
+        return self.validation.metric or _METRICS[self.all_tasks[0].kind][0]
+
+    @property
+    def all_tasks(self) -> tuple[Task, ...]:
         data = self.data
-        only = Objective(data.label, data.label, self.task, data.positive, data.negative, "data")
-        return objectives_of(self.tasks) or (only,)
+        only = Task(data.label, data.label, self.task, data.positive, data.negative, "data")
+        return tasks_of(self.tasks) or (only,)
 
     @property
     def score_names(self) -> list[str]:

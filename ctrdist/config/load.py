@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from ctrdist import process
+from ctrdist.base import process
 from ctrdist.config.job import Job
 from ctrdist.config.keys import NAMED_SECTIONS
+from ctrdist.config.section import Section
 from ctrdist.config.training import MAX_BATCH
 from ctrdist.config.yaml_text import MAX_BYTES, MAX_DEPTH, check_size, parse_yaml
 from ctrdist.errors import JobError, suggestion
@@ -176,10 +177,10 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, but is {found}"
 
 
-def _keys_and_section(location: Iterable[str | int]) -> tuple[list[str], type[BaseModel]]:
+def _keys_and_section(location: Iterable[str | int]) -> tuple[list[str], type[Section]]:
     """The job keys in a pydantic error's location, without union members, and their section."""
     keys: list[str] = []
-    section: type[BaseModel] = Job
+    section: type[Section] = Job
     kind: Any = Job
     for part in map(str, location):
         if typing.get_origin(kind) is dict:
@@ -193,7 +194,7 @@ def _keys_and_section(location: Iterable[str | int]) -> tuple[list[str], type[Ba
     return keys, section
 
 
-def section_in(kind: Any) -> type[BaseModel] | None:
+def section_in(kind: Any) -> type[Section] | None:
     """The section that a key of this type holds, if it holds one."""
     members = (kind, *typing.get_args(kind))
-    return next((m for m in members if isinstance(m, type) and issubclass(m, BaseModel)), None)
+    return next((m for m in members if isinstance(m, type) and issubclass(m, Section)), None)

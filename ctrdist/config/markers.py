@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from ctrdist.config.features import Field
 from ctrdist.config.job import Job
-from ctrdist.config.tasks import Objective
 
 Markers = tuple[str, ...]
 
@@ -19,7 +18,7 @@ _LISTS = ("multi", "sequence")
 def field_markers(job: Job, fields: Sequence[Field]) -> dict[str, Markers]:
     """By the name of each of the job's `fields`."""
     for_ids = _without(job.data.missing, PADDING_IDS if _has_lists(job) else ())
-    for_numbers = _for_numbers(job)
+    for_numbers = number_markers(job)
     markers = {}
     for field in fields:
         feature = field.feature
@@ -36,13 +35,12 @@ def field_markers(job: Job, fields: Sequence[Field]) -> dict[str, Markers]:
     return markers
 
 
-def label_markers(job: Job, objective: Objective) -> Markers:
-    if "marked_labels" in job.legacy:
-        return job.data.missing
-    return _without(job.data.missing, PADDING_IDS) if objective.binary else _for_numbers(job)
+def flag_markers(job: Job) -> Markers:
+    """For a label of which 0 and −1 are ordinary values."""
+    return _without(job.data.missing, PADDING_IDS)
 
 
-def _for_numbers(job: Job) -> Markers:
+def number_markers(job: Job) -> Markers:
     return _without(job.data.missing, PADDING_IDS if _has_lists(job) else (0,))
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
@@ -42,6 +43,11 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
     )
+
+    @classmethod
+    def variants(cls) -> Mapping[str, type["Section"]]:
+        """By name, the subclasses with keys of their own: one for each head, or feature kind."""
+        return {}
 
     def effect_of(self, key: str) -> Affects:
         marks = type(self).model_fields[key].metadata

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from ctrdist.config.section import Affects, Section, Texts
 from ctrdist.errors import suggestion
 
-Task = Literal["binary", "regression"]
+ObjectiveName = Literal["binary", "regression"]
 TaskName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -18,7 +18,7 @@ class TaskSettings(Section):
 
     label: str | None = None
     """The column to predict; by default the task's name. A row may leave it empty."""
-    kind: Annotated[Task, Affects.ROWS | Affects.MODEL] = "binary"
+    kind: Annotated[ObjectiveName, Affects.ROWS | Affects.MODEL] = "binary"
     """Predict a probability, or a number."""
     weight: Annotated[PositiveFloat, Affects.TRAINING] = 1
     """The factor on this task's loss."""
@@ -39,12 +39,12 @@ class TaskSettings(Section):
 
 
 @dataclass(frozen=True)
-class Objective:
+class Task:
     """One output of the model: a task, or the one label of a job that has no `tasks`."""
 
     name: str
     label: str
-    kind: Task
+    kind: ObjectiveName
     positive: tuple[str, ...] | None
     negative: tuple[str, ...] | None
     key: str
@@ -58,8 +58,8 @@ class Objective:
         return self.kind == "binary"
 
 
-def objectives_of(tasks: Mapping[str, TaskSettings]) -> tuple[Objective, ...]:
-    found: list[Objective] = []
+def tasks_of(tasks: Mapping[str, TaskSettings]) -> tuple[Task, ...]:
+    found: list[Task] = []
     for name, task in tasks.items():
         earlier = {other.name: number for number, other in enumerate(found) if other.binary}
         if task.after and task.after not in earlier:
@@ -69,5 +69,5 @@ def objectives_of(tasks: Mapping[str, TaskSettings]) -> tuple[Objective, ...]:
             )
         reading = task.label or name, task.kind, task.positive, task.negative
         after = earlier[task.after] if task.after else None
-        found.append(Objective(name, *reading, f"tasks.{name}", task.weight, after))
+        found.append(Task(name, *reading, f"tasks.{name}", task.weight, after))
     return tuple(found)

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
-from ctrdist.analysis.history import read_updates
-from ctrdist.bundle.format import Calibration, read_manifest
+from ctrdist.base.console import Logger, discard
 from ctrdist.checkpoint.load import use_outcome
-from ctrdist.console import Logger, discard
 from ctrdist.daily.handover import read_handover
 from ctrdist.daily.source import run_of
-from ctrdist.dataset.examples import read_examples, wanted_columns
-from ctrdist.dataset.row_sample import RowSample, row_hashes
 from ctrdist.errors import JobError
-from ctrdist.formats.frames import chunks_in
+from ctrdist.export.format import Calibration, read_manifest
+from ctrdist.features.sources import wanted_columns
 from ctrdist.formats.parse import parse
-from ctrdist.serve.encoding import optional_columns
+from ctrdist.prepare.examples import read_examples
+from ctrdist.prepare.row_sample import RowSample, row_hashes
+from ctrdist.score.encoding import optional_columns
+from ctrdist.stored.history import read_updates
+from ctrdist.suggest.reading import chunks_in
 
 
 def check_not_trained_on(run: str, files: Sequence[str]) -> None:

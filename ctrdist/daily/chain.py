@@ -2,45 +2,32 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from ctrdist import storage
-from ctrdist.analysis.history import read_updates
+from ctrdist.base.console import Logger
+from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.checkpoint.stored import Checkpoint
 from ctrdist.config.features import fields_of
 from ctrdist.config.job import Job
-from ctrdist.console import Logger
 from ctrdist.daily import observing
 from ctrdist.daily.findings import Record
 from ctrdist.daily.handover import Handover, read_handover
 from ctrdist.daily.limits import REMEMBERED_DAYS
 from ctrdist.daily.measures import Observations
 from ctrdist.daily.source import run_of, source_of
-from ctrdist.dataset.prepare import Preparation
-from ctrdist.dataset.profile import Profile
-from ctrdist.dataset.shards import BEFORE, Prepared, shares_in
 from ctrdist.errors import JobError
 from ctrdist.features.vocabulary import Vocabulary, tables_in
 from ctrdist.metrics import by_task
+from ctrdist.prepare.preparation import Preparation
+from ctrdist.prepare.profile import Profile
+from ctrdist.prepare.shards import BEFORE, Prepared, shares_in
 from ctrdist.resume import inputs
 from ctrdist.stored.formats import CHAIN, read_object
-from ctrdist.threads import REQUESTS, ahead
+from ctrdist.stored.history import read_updates
+from ctrdist.stored.run_folder import RunFolder
+from ctrdist.train.spec import Update
 
 _SAMPLED_BYTES = 2**16
-
-
-@dataclass(frozen=True)
-class Update:
-    """What the workers of an update need."""
-
-    checkpoint: str
-    fresh_rows: dict[str, np.ndarray]
-    """For each table with a vocabulary, the sorted rows that new ids get."""
-    added: list[str]
-    """The features that it adds."""
-    drops_a_feature: bool
 
 
 def begin(preparation: Preparation, prepared: Prepared, resumed: bool, log: Logger) -> Update:
@@ -81,7 +68,7 @@ def amend(run_dir: str, changes: Record) -> None:
 
 
 def _write(run_dir: str, chain: list[Record]) -> None:
-    CHAIN.write(f"{run_dir}/updates.json", {"runs": chain})
+    CHAIN.write(RunFolder(run_dir).updates, {"runs": chain})
 
 
 def _shortened(chain: Sequence[Record]) -> list[Record]:
@@ -115,7 +102,7 @@ def _of_the_rows(
     if handover:
         last_update = handover.own if old.train.update_from else None
         observations |= observing.of_novelty(today, handover.chain, last_update)
-        if job.objectives[0].binary and job.objectives[0].label == old.objectives[0].label:
+        if job.all_tasks[0].binary and job.all_tasks[0].label == old.all_tasks[0].label:
             observations |= observing.of_slices(today, handover.own)
     return {"checksum": today.checksum, "observations": observations}
 
@@ -141,11 +128,11 @@ def _first_record(source: Checkpoint, handover: Handover | None) -> Record:
         return record
     observations = observing.of_labels(job, handover.own) | observing.of_repeats(handover.own, None)
     observations |= observing.of_shares(handover.shares)
-    result = read_object(f"{run}/result.json") or {}
+    result = read_object(RunFolder(run).result) or {}
     if result.get("valid"):
         observations |= observing.of_model(job, handover.own, result["valid"])
     elif sample := result.get("training_sample"):
-        aucs = zip(job.objectives, (own.get("auc") for own in by_task(sample)), strict=True)
+        aucs = zip(job.all_tasks, (own.get("auc") for own in by_task(sample)), strict=True)
         record["training_auc"] = {objective.label: auc for objective, auc in aucs if auc}
     return record | {"checksum": handover.own.checksum, "observations": observations}
 

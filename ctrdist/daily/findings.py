@@ -65,7 +65,7 @@ def is_explained_by_a_drop(finding: Finding, observations: Observations) -> bool
 def of_new_model(job: Job, old: dict[str, Any], new: dict[str, Any]) -> list[Finding]:
     """`old` and `new` have two models' `metrics` and `influences` on the same held-out rows."""
     findings = []
-    for task, objective in enumerate(job.objectives):
+    for task, objective in enumerate(job.all_tasks):
         before, after = (by_task(model["metrics"])[task] for model in (old, new))
         for metric in ("auc", "logloss", "rmse"):
             if before.get(metric) is None or after.get(metric) is None:

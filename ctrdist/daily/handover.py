@@ -7,13 +7,14 @@ from typing import Any
 from ctrdist import storage
 from ctrdist.config.features import fields_of
 from ctrdist.config.job import Job
-from ctrdist.dataset import growth, held_out
-from ctrdist.dataset.profile import Profile
-from ctrdist.dataset.row_sample import RowSample
-from ctrdist.dataset.shards import Prepared
 from ctrdist.errors import Damaged
 from ctrdist.features.shares import Shares
+from ctrdist.prepare import growth, held_out
+from ctrdist.prepare.profile import Profile
+from ctrdist.prepare.row_sample import RowSample
+from ctrdist.prepare.shards import Prepared
 from ctrdist.stored.formats import PROFILE
+from ctrdist.stored.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Handover:
 
 def read_handover(run: str) -> Handover | None:
     """None if the run's rows have no profile."""
-    if not (stored := PROFILE.read(f"{run}/profile.json")):
+    if not (stored := PROFILE.read(RunFolder(run).profile)):
         return None
     own, chain = (Profile.from_stored(stored[key]) for key in ("own", "chain"))
     shares = {name: Shares(**values) for name, values in stored["shares"].items()}
@@ -59,7 +60,7 @@ def held_out_files(run: str) -> list[storage.File]:
 def keep(job: Job, prepared: Prepared, earlier: Handover | None) -> None:
     """Copies to the run folder what the next update needs, as prepared data may be deleted."""
     if rare := growth.load_rare(prepared.base):
-        storage.copy(f"{prepared.base}/counts", f"{job.run_dir}/counts")
+        storage.copy(f"{prepared.base}/counts", job.folder.counts)
     if rare is not None:
         growth.save_rare(job.run_dir, rare)
     manifest = prepared.manifest()
@@ -80,7 +81,7 @@ def keep(job: Job, prepared: Prepared, earlier: Handover | None) -> None:
         "shares": {name: dataclasses.asdict(values) for name, values in shares.items()},
         "held_out": {name: sizes[name] for name in names},
     }
-    PROFILE.write(f"{job.run_dir}/profile.json", content)
+    PROFILE.write(job.folder.profile, content)
 
 
 def _expected_shares(job: Job, prepared: Prepared, manifest: dict[str, Any]) -> dict[str, Shares]:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ctrdist import storage
+from ctrdist.base.console import discard
 from ctrdist.checkpoint.load import first_good
 from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
 from ctrdist.config.load import Tree, changed, check_job, merge, overridden, resolved_tree
-from ctrdist.console import discard
 from ctrdist.daily.source import is_within, source_of
 from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.files import find_files

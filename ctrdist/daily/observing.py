@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ctrdist.config.job import Job
-from ctrdist.config.tasks import Objective
+from ctrdist.config.tasks import Task
 from ctrdist.daily.limits import Observation
 from ctrdist.daily.measures import Observations
-from ctrdist.dataset.profile import Profile
-from ctrdist.dataset.row_sample import Estimate
 from ctrdist.features.shares import Shares
 from ctrdist.metrics import by_task
+from ctrdist.prepare.profile import Profile
+from ctrdist.prepare.row_sample import Estimate
 
 _RARE = 8
 """A bin is overfull if it holds this many times its past share. A weekday, at 7, is not."""
@@ -29,7 +29,7 @@ def of_labels(job: Job, profile: Profile) -> Observations:
     rows, weight, squares = map(float, profile.labels[0, :3])
     if weight:
         observations["weight/"] = Observation(math.log(weight / rows), weight**2 / squares, 1)
-    for objective, sums in zip(job.objectives, profile.labels, strict=True):
+    for objective, sums in zip(job.all_tasks, profile.labels, strict=True):
         if job.tasks:
             share = 1 - sums[0] / profile.rows
             observations[f"unlabelled/{objective.label}"] = Observation(share, profile.rows)
@@ -41,7 +41,7 @@ def of_labels(job: Job, profile: Profile) -> Observations:
 def of_model(job: Job, profile: Profile, metrics: dict[str, Any]) -> Observations:
     """`metrics` are a model's on rows like the profile's, which it has not trained on."""
     observations = {}
-    for objective, sums, own in zip(job.objectives, profile.labels, by_task(metrics), strict=True):
+    for objective, sums, own in zip(job.all_tasks, profile.labels, by_task(metrics), strict=True):
         if not (label := _label_mean(objective, sums)):
             continue
         rows, name = max(label.rows * own["rows"] / sums[0], 1), objective.label
@@ -65,7 +65,7 @@ def of_metrics_alone(job: Job, metrics: dict[str, Any]) -> Observations:
     rates = np.geomspace(1e-7, 0.5, 1000)
     entropies = -rates * np.log(rates) - (1 - rates) * np.log1p(-rates)
     observations = {}
-    for objective, own in zip(job.objectives, by_task(metrics), strict=True):
+    for objective, own in zip(job.all_tasks, by_task(metrics), strict=True):
         if own.get("auc") is not None:
             rate = float(np.interp(own["logloss"] / own["normalised_entropy"], entropies, rates))
             rows = own["rows"] * rate * (1 - rate)
@@ -163,7 +163,7 @@ def _is_constant(counts: np.ndarray) -> bool:
     return bool(counts.max() > _CONSTANT * counts.sum())
 
 
-def _label_mean(objective: Objective, sums: Sequence[float]) -> Observation | None:
+def _label_mean(objective: Task, sums: Sequence[float]) -> Observation | None:
     """The mean label, over the number of unweighted rows that would be as precise."""
     _, weight, weight_squares, labels, squares = map(float, sums)
     if not weight:

@@ -4,18 +4,19 @@ import os
 from typing import Any
 
 from ctrdist import storage
-from ctrdist.analysis.history import read_updates
+from ctrdist.base.console import Logger, discard
 from ctrdist.checkpoint.load import first_good, use_outcome
 from ctrdist.checkpoint.save import remove_all
 from ctrdist.checkpoint.stored import Checkpoint, committed
 from ctrdist.config.job import Job
-from ctrdist.console import Logger, discard
 from ctrdist.daily.handover import held_out_files
-from ctrdist.dataset import growth
 from ctrdist.errors import JobError
 from ctrdist.formats.files import find_files
+from ctrdist.prepare import growth
 from ctrdist.resume import compatibility, inputs
 from ctrdist.stored.formats import read_object
+from ctrdist.stored.history import read_updates
+from ctrdist.stored.run_folder import RunFolder
 
 
 def source_of(run: str) -> Checkpoint:
@@ -63,17 +64,17 @@ def earlier_of(job: Job, log: Logger) -> growth.Earlier:
 def start_again_if_mended(job: Job, log: Logger) -> None:
     """An unfinished update can't resume if its model broke, or its rows have changed."""
     began_with = inputs.recorded(job.run_dir).get("train")
-    if not any(committed(job.run_dir)) or storage.exists(f"{job.run_dir}/result.json"):
+    if not any(committed(job.run_dir)) or storage.exists(job.folder.result):
         return
     changed = not job.checkpoint.same_files and began_with != find_files(job.data.train)
-    if changed or storage.exists(f"{job.run_dir}/failed.json"):
+    if changed or storage.exists(job.folder.failure):
         log(f"{job.run_dir} {'has other rows now' if changed else 'failed'}, so it starts again.")
         remove_all(job.run_dir)
 
 
 def result_without_source(run: str, data: list[str], new_run: str) -> dict[str, Any] | None:
     """The result of an update that has finished, and whose earlier run has since been deleted."""
-    result = read_object(f"{new_run}/result.json")
+    result = read_object(RunFolder(new_run).result)
     if not result or storage.exists(f"{run}/manifest.json") or any(committed(run)):
         return None
     if source_of(new_run).origin.job.train.update_from != run:
@@ -104,4 +105,4 @@ def _check_parent(new_run: str, source: Checkpoint) -> None:
 
 
 def _labels_of(job: Job) -> list[object]:
-    return [job.data.weight, *((o.label, o.positive, o.negative) for o in job.objectives)]
+    return [job.data.weight, *((o.label, o.positive, o.negative) for o in job.all_tasks)]

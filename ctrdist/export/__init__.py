@@ -1,5 +1,1 @@
-"""Keeps released import paths working. The code is in `ctrdist.serve` and `ctrdist.bundle`."""
-
-from ctrdist.serve.predictor import Predictor
-
-__all__ = ["Predictor"]
+"""A model in the form that is served: bundles, deltas and ONNX."""

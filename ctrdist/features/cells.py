@@ -12,8 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from ctrdist.config.data import seconds
-from ctrdist.config.tasks import Objective
 from ctrdist.errors import JobError
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.numeric import FLOAT32_MAX, whole_numbers
@@ -23,7 +21,6 @@ from ctrdist.formats.parse import Raw
 
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "\\n")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-POSITIVE, NEGATIVE = ("1", "+1", "true", "yes"), ("0", "-1", "false", "no")
 
 
 @dataclass(frozen=True)
@@ -163,65 +160,7 @@ def _parsed(cells: Cells, missing: tuple[str, ...]) -> pa.Array:
     return pc.if_else(wrong, None, array).cast(pa.float64())
 
 
-def label_word(text: str) -> str:
-    """Normalises a label for comparison: `1.0` becomes `1`, and letter case is ignored."""
-    whole, point, decimals = text.strip().casefold().partition(".")
-    return (
-        whole
-        if whole.lstrip("+-").isdigit() and not decimals.strip("0")
-        else whole + point + decimals
-    )
-
-
-def binary_labels(
-    cells: Cells, objective: Objective, missing: tuple[str, ...], rates: bool = True
-) -> np.ndarray:
-    """1 for a click, 0 for none, a rate between them, or NaN if the label is missing.
-
-    A label of −1 stays −1, so a mix of 0 and −1 can be caught.
-    """
-    named = objective.positive
-    positive = [label_word(word) for word in named or POSITIVE]
-    negative = [label_word(word) for word in objective.negative or (() if named else NEGATIVE)]
-    absent = ["", *map(label_word, missing), *(() if named else NO_NUMBER)]
-
-    def meaning(text: str) -> float:
-        if (word := label_word(text)) in positive:
-            return 1
-        if word in negative or not (negative or word in absent):
-            return -1 if word == "-1" and not named else 0
-        return np.nan if word in absent else np.inf
-
-    distinct, codes = _distinct(cells)
-    meanings = numbers_among(cells.holding(distinct))
-    is_rate = (meanings > 0) & (meanings < 1) & (rates and not named)
-    meanings = np.where(is_rate, meanings, np.nan)
-    meanings[~is_rate] = [meaning(text) for text in distinct.filter(~is_rate).to_pylist()]
-    labels = meanings[codes]
-    expected = "0/1, -1/1, true/false, yes/no or a rate from 0 to 1, or name the click's value in "
-    expected += f"{objective.key}.positive"
-    if named:
-        expected = " or ".join(map(repr, (*named, *(objective.negative or ["another"]))))
-    cells.reject(np.isinf(labels), f"is not a label; use {expected}")
-    return labels
-
-
-def times(cells: Cells) -> np.ndarray:
-    """Numbers as they are, and dates as Unix seconds."""
-
-    def meaning(text: str) -> float:
-        try:
-            return float(seconds(text.strip()))
-        except ValueError:
-            return np.nan
-
-    distinct, codes = _distinct(cells)
-    moments = np.array([meaning(text) for text in distinct.to_pylist()], float)[codes]
-    cells.reject(~np.isfinite(moments), "is not a time; use numbers or ISO 8601, as 2024-03-31")
-    return moments
-
-
-def _distinct(cells: Cells) -> tuple[pa.Array, np.ndarray]:
+def distinct_texts(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     """The distinct texts, and the place of each cell among them."""
     coded = texts(cells).fill_null("").dictionary_encode()
     return printable(usual_spelling(coded.dictionary, cells.array.type)), coded.indices.to_numpy()

@@ -8,8 +8,8 @@ import numba
 import numpy as np
 import pyarrow as pa
 
+from ctrdist.base.compiled import compiled
 from ctrdist.formats.arrays import text_buffers
-from ctrdist.formats.compiled import compiled
 
 SKETCH_BITS = 10
 _U = np.uint64

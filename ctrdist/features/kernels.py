@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numba.typed import List
 
+from ctrdist.base.compiled import compiled
 from ctrdist.features.hashing import hashed_ids
 from ctrdist.features.vocabulary import FIRST_ROW, MISSING, UNSEEN
-from ctrdist.formats.compiled import compiled
 
 _kernel = compiled(nogil=True)
 

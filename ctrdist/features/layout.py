@@ -111,7 +111,7 @@ def side_by_side(fields: list[Field]) -> list[list[Field]]:
 
 
 def label_columns(job: Job) -> tuple[str, ...]:
-    return tuple(f"label{number or ''}" for number in range(len(job.objectives)))
+    return tuple(f"label{number or ''}" for number in range(len(job.all_tasks)))
 
 
 def layout_of(

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from ctrdist.base.compiled import compiled
 from ctrdist.formats.arrays import text_buffers
-from ctrdist.formats.compiled import compiled
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MINUS, _ZERO = b"-0"

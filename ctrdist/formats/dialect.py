@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from ctrdist.config.data import Data
 from ctrdist.config.section import MAX_COLUMNS
-from ctrdist.errors import JobError, suggestion
+from ctrdist.errors import JobError
+from ctrdist.formats.columns import fold
 from ctrdist.formats.lines import MAX_LINE, row_bounds
 
 HEAD_BYTES = MAX_LINE + 2**16
@@ -128,28 +129,7 @@ def sniff(uri: str, head: bytes, data: Data, wanted: Sequence[str]) -> Dialect:
     return Dialect(kind, delimiter, tuple(next(fitting, data.columns)))
 
 
-def fold(name: str) -> str:
-    return name.strip().casefold()
-
-
 def partition_values(uri: str) -> dict[str, str]:
     """The Hive partition columns in a path: the folder `day=3/` gives the column `day`."""
     pairs = re.findall(r"([^/=]+)=([^/]*)(?=/)", uri.replace("__HIVE_DEFAULT_PARTITION__", ""))
     return {fold(key): urllib.parse.unquote(value) for key, value in pairs}
-
-
-def positions(uri: str, wanted: Iterable[str], columns: Sequence[str]) -> dict[str, int]:
-    """The index of each wanted column. Case is ignored, unless two columns differ only by it."""
-    by_name: dict[str, list[int]] = {}
-    for i, column in enumerate(columns):
-        by_name.setdefault(fold(column), []).append(i)
-    found = {}
-    for name in wanted:
-        alike = by_name.get(fold(name), [])
-        matches = [i for i in alike if columns[i] == name] or alike
-        if not matches:
-            raise JobError(f"{uri} has no column {name!r}; {suggestion(name, columns)}")
-        if len(matches) > 1:
-            raise JobError(f"{uri} has {len(matches)} columns named {name!r}")
-        found[name] = matches[0]
-    return found

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrdist import storage
+from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.config.data import Data
 from ctrdist.errors import JobError, StoreError
 from ctrdist.formats import dialect
-from ctrdist.formats.dialect import Dialect, fold
+from ctrdist.formats.columns import fold, positions
+from ctrdist.formats.dialect import Dialect
 from ctrdist.formats.lakes import current_files
 from ctrdist.formats.lines import MAX_LINE, RowBounds, row_bounds
-from ctrdist.threads import REQUESTS, ahead
 
 CHUNK_BYTES = 8 * 2**20
 PIECE_BYTES = 32 * 2**20
@@ -98,7 +99,7 @@ def check_columns(files: Sequence[storage.File], data: Data, wanted: Sequence[st
                 return
     if names:
         others = f", like the other {len(files) - 1:,} file(s)," * (len(files) > 1)
-        dialect.positions(files[0].uri + others, wanted, list(names.values()))
+        positions(files[0].uri + others, wanted, list(names.values()))
 
 
 def columns_of(uri: str, data: Data, wanted: Sequence[str]) -> list[str]:

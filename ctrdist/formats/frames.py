@@ -19,7 +19,7 @@ from ctrdist import storage
 from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.formats.arrays import plain
-from ctrdist.formats.dialect import fold, positions
+from ctrdist.formats.columns import fold, positions
 from ctrdist.formats.files import Chunk, Span, check_columns, chunks_of, find_files
 from ctrdist.formats.records import cells_of, check_nesting, items_in
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from ctrdist import storage
+from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.errors import JobError, StoreError
-from ctrdist.formats.dialect import fold, partition_values
-from ctrdist.threads import REQUESTS, ahead
+from ctrdist.formats.columns import fold
+from ctrdist.formats.dialect import partition_values
 
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
 _ADVICE = "write its current rows to plain Parquet files, and name those"

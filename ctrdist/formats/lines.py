@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrdist.formats.compiled import compiled
+from ctrdist.base.compiled import compiled
 
 MAX_LINE = 2**20
 """The longest row, in bytes."""

@@ -12,7 +12,8 @@ from pyarrow import csv
 
 from ctrdist.errors import JobError
 from ctrdist.formats.arrays import plain
-from ctrdist.formats.dialect import fold, partition_values, positions, too_long
+from ctrdist.formats.columns import fold, positions
+from ctrdist.formats.dialect import partition_values, too_long
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.lines import MAX_LINE, RowBounds
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ctrdist.errors import JobError
-from ctrdist.formats.dialect import fold, positions
+from ctrdist.formats.columns import fold, positions
 
 _SUGGESTIONS = 1000
 """How many of a row's keys are compared with a column that it lacks, to suggest one."""

@@ -60,7 +60,7 @@ class Inputs(nn.Module):
             (*(layout.lookups[i].name for i in self.usual), *vectors, *numbers),
             len(numbers),
             model.dim,
-            tuple(objective.name for objective in job.objectives),
+            tuple(objective.name for objective in job.all_tasks),
             {
                 layout.lookups[i].name: (history.max_length, self.lookups[i])
                 for history in layout.histories

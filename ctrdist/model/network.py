@@ -26,8 +26,8 @@ class Network(nn.Module):
     ) -> None:
         """`label_mean` is that of each task, or one for all. The scores start at it."""
         super().__init__()
-        head, self.objectives = head_class(job.model), job.objectives
-        reads, tasks = what_it_reads(job.model), len(self.objectives)
+        head, self.tasks = head_class(job.model), job.all_tasks
+        reads, tasks = what_it_reads(job.model), len(self.tasks)
         self.correction = math.log(job.data.keep_negatives)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.train.seed)
@@ -93,7 +93,7 @@ class Network(nn.Module):
             counted = counted * weights[:, None]
         shifts = self.usual_offset - self._offsets(vectors).detach()
         keep = math.exp(self.correction)
-        return newton_sums(self.objectives, separate_logits.detach(), shifts, counted, keep)
+        return newton_sums(self.tasks, separate_logits.detach(), shifts, counted, keep)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         """[batch, tasks] twice → [batch, tasks]: the head's own `task_losses`, or the usual."""
@@ -102,18 +102,16 @@ class Network(nn.Module):
         if self.label_moments is not None:
             _, deviation = self.label_moments.unbind()
             logits, labels = logits / deviation, labels / deviation
-        kinds = (
-            binary_cross_entropy_with_logits if o.binary else mse_loss for o in self.objectives
-        )
+        kinds = (binary_cross_entropy_with_logits if o.binary else mse_loss for o in self.tasks)
         columns = zip(kinds, logits.unbind(1), labels.unbind(1), strict=True)
         return torch.stack([loss(z, y, reduction="none") for loss, z, y in columns], 1)
 
     def scores(self, logits: Tensor) -> Tensor:
         """[batch, tasks] → [batch, tasks]"""
-        if all(objective.binary and objective.after is None for objective in self.objectives):
+        if all(objective.binary and objective.after is None for objective in self.tasks):
             return logits.sigmoid()
         scores: list[Tensor] = []
-        for objective, z in zip(self.objectives, logits.unbind(1), strict=True):
+        for objective, z in zip(self.tasks, logits.unbind(1), strict=True):
             score = z.sigmoid() if objective.binary else z
             # It can't exceed the earlier task's score, except by rounding.
             scores.append(
@@ -123,10 +121,10 @@ class Network(nn.Module):
 
     def joint(self, logits: Tensor) -> Tensor:
         """A task with `after` gets the logit of σ(a)·σ(b), as in ESMM (Ma et al., 2018)."""
-        if all(objective.after is None for objective in self.objectives):
+        if all(objective.after is None for objective in self.tasks):
             return logits
         joint: list[Tensor] = []
-        for objective, b in zip(self.objectives, logits.unbind(1), strict=True):
+        for objective, b in zip(self.tasks, logits.unbind(1), strict=True):
             if objective.after is not None:
                 terms = torch.stack([a := joint[objective.after], b, a + b])
                 b = -(-terms).logsumexp(0)
@@ -138,7 +136,7 @@ class Network(nn.Module):
         return vectors[TRAIN_ONLY][:, :, : len(self.bias)].sum(1)
 
     def _first_bias(self, task: int, means: Sequence[float]) -> float:
-        objective, rate = self.objectives[task], means[task]
+        objective, rate = self.tasks[task], means[task]
         if not objective.binary:
             return rate if self.label_moments is None else 0.0
         rate /= 1 if objective.after is None else means[objective.after] or 1
@@ -146,7 +144,7 @@ class Network(nn.Module):
         return math.log(rate / (1 - rate))
 
     def _by_task(self, values: Tensor, rows: int, method: str) -> Tensor:
-        tasks = len(self.objectives)
+        tasks = len(self.tasks)
         if values.numel() != rows * tasks or (tasks > 1 and values.shape[-1] != tasks):
             raise JobError(
                 f"model.head: its {method} gave the shape {list(values.shape)} for {rows} rows, "
@@ -159,7 +157,7 @@ def _label_moments(
     job: Job, head: nn.Module, means: Sequence[float], deviations: Sequence[float]
 ) -> Tensor | None:
     """A head with its own loss decides for itself what its outputs mean."""
-    is_binary = [objective.binary for objective in job.objectives]
+    is_binary = [objective.binary for objective in job.all_tasks]
     if all(is_binary) or hasattr(head, "task_losses") or "label_units" in job.legacy:
         return None
     each = zip(is_binary, means, deviations, strict=True)

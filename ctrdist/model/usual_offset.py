@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ctrdist.config.tasks import Objective
+from ctrdist.config.tasks import Task
 
 _FULL_STEPS = 10
 """After this many steps the damping grows, so that the estimate rests on the run's last tenth."""
@@ -21,7 +21,7 @@ _LARGEST_CHANGE = 1.0
 
 
 def newton_sums(
-    objectives: Sequence[Objective], logits: Tensor, shifts: Tensor, weights: Tensor, keep: float
+    objectives: Sequence[Task], logits: Tensor, shifts: Tensor, weights: Tensor, keep: float
 ) -> Tensor:
     """[batch, tasks] three times → [2, tasks]: by how much the scores with the usual offset fall
     short, and their slope in that offset.
@@ -51,7 +51,7 @@ def newton_sums(
     return (torch.stack([shortfalls, torch.stack(slopes, 1)]) * weights).sum(1)
 
 
-def largest_changes(objectives: Sequence[Objective]) -> Tensor:
+def largest_changes(objectives: Sequence[Task]) -> Tensor:
     """[tasks]: how far one step may move the offset."""
     return torch.tensor([_LARGEST_CHANGE if task.binary else math.inf for task in objectives])
 

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from ctrdist import storage
 from ctrdist.config.job import Job
-from ctrdist.dataset.examples import wanted_columns
-from ctrdist.dataset.passes import Files
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
-from ctrdist.formats.files import Span, chunks
+from ctrdist.features.sources import wanted_columns
+from ctrdist.formats.files import Span
+from ctrdist.prepare.passes import Files
 from ctrdist.resume.compatibility import way_out
 from ctrdist.stored.formats import INPUTS
+from ctrdist.stored.run_folder import RunFolder
+from ctrdist.suggest.reading import chunks
 
 _SPLITS = ("train", "valid")
 """`data.test` may change from one start to the next."""
@@ -19,12 +21,12 @@ _SPLITS = ("train", "valid")
 
 def record(job: Job, files: Files) -> None:
     listed = {s: list(map(dataclasses.astuple, files[s])) for s in _SPLITS if s in files}
-    INPUTS.write(f"{job.run_dir}/inputs.json", {"files": listed})
+    INPUTS.write(job.folder.inputs, {"files": listed})
 
 
 def recorded(run_dir: str) -> Files:
     """Empty for a run that has no record."""
-    listed = (INPUTS.read(f"{run_dir}/inputs.json") or {}).get("files", {})
+    listed = (INPUTS.read(RunFolder(run_dir).inputs) or {}).get("files", {})
     return {split: [storage.File(*file) for file in files] for split, files in listed.items()}
 
 

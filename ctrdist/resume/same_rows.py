@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from ctrdist import storage
+from ctrdist.base.console import Logger
 from ctrdist.checkpoint.stored import RunMetadata
-from ctrdist.console import Logger
-from ctrdist.dataset.prepare import prepared_dir
-from ctrdist.dataset.shards import Prepared, open_prepared
 from ctrdist.features.encoder import Encoder
+from ctrdist.prepare.preparation import prepared_dir
+from ctrdist.prepare.shards import Prepared, open_prepared
 from ctrdist.stored.old_fingerprints import equal_but_for_rounding
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from ctrdist.base.console import discard
 from ctrdist.checkpoint.load import first_good, use_outcome
 from ctrdist.checkpoint.stored import RunMetadata, committed
 from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.config.load import changed
 from ctrdist.config.section import Affects
-from ctrdist.console import discard
 from ctrdist.suggest.sizing import with_sized_defaults
 
 _KEPT_WITH_THE_WEIGHTS = ("spelling", "label_units")

@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ctrdist import storage
-from ctrdist.bundle.format import BundleManifest, identity
-from ctrdist.bundle.read import open_copy
-from ctrdist.console import Logger
-from ctrdist.serve.drift import Drift
-from ctrdist.serve.predictor import Predictor
+from ctrdist.base.console import Logger
+from ctrdist.export.format import BundleManifest, identity
+from ctrdist.export.read import open_copy
+from ctrdist.score.drift import Drift
+from ctrdist.score.predictor import Predictor
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 """Seconds between tries to load a bundle. Each may copy gigabytes before it fails."""

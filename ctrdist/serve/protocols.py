@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
+from ctrdist.base.process import collector_paused
 from ctrdist.errors import JobError, suggestion
-from ctrdist.formats.dialect import fold
-from ctrdist.process import collector_paused
+from ctrdist.formats.columns import fold
+from ctrdist.score.predictor import Predictor
 from ctrdist.serve.limits import MAX_BRACKETS, MAX_ROWS, TooLarge
 from ctrdist.serve.live import ServedModel
-from ctrdist.serve.predictor import Predictor
 from ctrdist.serve.tensors import Input, Parameterized
 
 JSON_LENGTH = "Inference-Header-Content-Length"

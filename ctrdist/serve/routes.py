@@ -17,7 +17,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ctrdist import __version__
-from ctrdist.console import Logger
+from ctrdist.base.console import Logger
+from ctrdist.base.hardware import cores
 from ctrdist.errors import JobError
 from ctrdist.serve import protocols
 from ctrdist.serve.connections import STATE_KEY, Connection
@@ -27,7 +28,6 @@ from ctrdist.serve.monitoring import ServerMetrics
 from ctrdist.serve.protocols import JSON_LENGTH, Answer, Call
 from ctrdist.serve.queue import Queue
 from ctrdist.serve.uploads import Uploads, check_size
-from ctrdist.train.machines import cores
 
 BUNDLE_HEADER = "Ctrdist-Bundle"
 HUNG_UP = 499

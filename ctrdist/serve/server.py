@@ -12,13 +12,13 @@ from types import FrameType
 import uvicorn
 
 from ctrdist import storage
-from ctrdist.console import Logger
+from ctrdist.base.console import Logger
+from ctrdist.base.threads import repeating
 from ctrdist.errors import JobError, RunError
 from ctrdist.serve.connections import Connections
 from ctrdist.serve.limits import Limits
 from ctrdist.serve.live import LiveBundle
 from ctrdist.serve.routes import Routes
-from ctrdist.threads import repeating
 
 _SWITCH_SECONDS = 0.0005
 """How soon a scoring thread must give up the GIL. The event loop waits that long after each system

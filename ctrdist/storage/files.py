@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from pyarrow import fs
 
+from ctrdist.base.threads import ahead
 from ctrdist.errors import StoreError
 from ctrdist.storage import s3
 from ctrdist.storage.fences import check_fences
 from ctrdist.storage.listing import File, descendants, stat
 from ctrdist.storage.places import is_local, real, resolve, store_errors
 from ctrdist.storage.source import Source
-from ctrdist.threads import ahead
 
 _READS = 10
 _COPIES = 4

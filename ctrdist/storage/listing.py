@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 
 from pyarrow import fs
 
+from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.storage import s3
 from ctrdist.storage.places import absolute, resolve, store_errors
-from ctrdist.threads import REQUESTS, ahead
 
 _MARKERS = (".", "_")
 

@@ -11,9 +11,9 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.errors import StoreError
 from ctrdist.storage.places import PERMANENT, is_local, resolve, store_errors
-from ctrdist.threads import REQUESTS, ahead
 
 BLOCK_BYTES = 2**23
 """The most that one request reads."""

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrdist import storage
+from ctrdist.base.threads import ahead
 from ctrdist.stored.old_jobs import FEATURE, JOB, TASK, Tree
-from ctrdist.threads import ahead
 
 NAMINGS = (1, 2)
 """Prepared data of version 3 is named as that of version 2."""

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctrdist.base.console import Logger
 from ctrdist.config.features import EXCLUSIVE
 from ctrdist.config.job import Job
 from ctrdist.config.load import Tree, check_job, merge
 from ctrdist.config.section import listed
 from ctrdist.config.yaml_text import parse_yaml
-from ctrdist.console import Logger
-from ctrdist.dataset.examples import wanted_columns
 from ctrdist.errors import JobError, suggestion
 from ctrdist.features.encoder import Encoder
-from ctrdist.formats.dialect import fold
+from ctrdist.features.sources import wanted_columns
+from ctrdist.formats.columns import fold
 from ctrdist.formats.files import columns_of, find_files
 from ctrdist.formats.frames import Rows, as_files, column_names, paths_in
 from ctrdist.suggest.draft import draft_job, task_names

@@ -17,7 +17,8 @@ from ctrdist.features.bags import is_pair
 from ctrdist.features.printed import LOOKS_PRINTED, printed_items
 from ctrdist.features.vectors import split_floats
 from ctrdist.formats.arrays import flattened, is_list
-from ctrdist.formats.dialect import fold, positions
+from ctrdist.formats.columns import fold, positions
+from ctrdist.objectives.binary import NEGATIVE, POSITIVE, label_word
 from ctrdist.suggest.sample import Sample
 
 MISSING_MARK = "?"
@@ -43,7 +44,7 @@ def guess_label(sample: Sample, given: str | None, positive: str | None) -> Gues
     settings: dict[str, Any] = {"label": name}
     if not words:
         raise JobError(f"the column {name!r} holds no labels; `ctrdist predict` scores such rows")
-    if positive is None and set(words) <= {*cells.POSITIVE, *cells.NEGATIVE}:
+    if positive is None and set(words) <= {*POSITIVE, *NEGATIVE}:
         return Guess(settings, doubt=doubt)
     if positive is None and all(re.match(cells.NUMBER, w) and 0 <= float(w) <= 1 for w in words):
         doubt = (
@@ -62,10 +63,10 @@ def guess_label(sample: Sample, given: str | None, positive: str | None) -> Gues
             f"the column {name!r} holds {len(words):,} values, such as {next(iter(shown))!r}; name "
             "that of a click with --positive, or another column with --label (the first is 0)"
         )
-    if cells.label_word(positive) not in words and sample.whole:
+    if label_word(positive) not in words and sample.whole:
         hint = suggestion(positive, shown.values())
         raise JobError(f"--positive: the column {name!r} never holds {positive!r}; {hint}")
-    others = [shown[word] for word in words if word != cells.label_word(positive)]
+    others = [shown[word] for word in words if word != label_word(positive)]
     settings |= {"positive": positive} | ({"negative": others[0]} if len(others) == 1 else {})
     return Guess(settings, doubt=doubt)
 
@@ -244,7 +245,7 @@ def _spellings(column: pa.Array) -> dict[str, str]:
     if not cells.is_single(column.type):
         return {}
     texts = pc.unique(column.drop_null()).to_pylist()
-    return {text.strip(): cells.label_word(text) for text in texts if text.strip()}
+    return {text.strip(): label_word(text) for text in texts if text.strip()}
 
 
 def _label_words(column: pa.Array) -> Counter[str]:

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrdist.features.cells import NUMBER, POSITIVE, label_word
+from ctrdist.features.cells import NUMBER
+from ctrdist.objectives.binary import POSITIVE, label_word
 from ctrdist.suggest.sample import Sample
 
 _PURE = 0.99

@@ -8,16 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist import storage
+from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.features import cells
 from ctrdist.formats import files
 from ctrdist.formats.arrays import is_list, printable, with_uuids_as_text
-from ctrdist.formats.dialect import fold, partition_values
+from ctrdist.formats.columns import fold
+from ctrdist.formats.dialect import partition_values
 from ctrdist.formats.parse import Raw, parse
 from ctrdist.suggest.schemas import FileSchema, schema_of
 from ctrdist.suggest.sizing import SAMPLED_FILES, estimated_rows
-from ctrdist.threads import REQUESTS, ahead
 
 _MOST_FILES = 24
 Schemas = dict[storage.File, FileSchema]

@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ctrdist import storage
+from ctrdist.base.threads import ahead
 from ctrdist.config.data import Data
 from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.config.load import changed
-from ctrdist.dataset.examples import wanted_columns
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.sources import wanted_columns
 from ctrdist.formats import files
-from ctrdist.threads import ahead
 
 SAMPLED_FILES = 8
 FEWEST_ROWS_TO_HOLD_OUT = 100

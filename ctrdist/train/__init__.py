@@ -1,1 +1,1 @@
-"""Sharded embedding tables, optimizers, the training step and the loop."""
+"""The training step and the loop."""

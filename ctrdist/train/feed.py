@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctrdist.dataset.batch import Batch
-from ctrdist.train.clock import Clock
-from ctrdist.train.exchange import Ids
-from ctrdist.train.tables import ShardedTables
+from ctrdist.base.clock import Clock
+from ctrdist.loading.batch import Batch
+from ctrdist.tables.exchange import Ids
+from ctrdist.tables.sharded import ShardedTables
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ctrdist.checkpoint.progress import Progress
 from ctrdist.config.job import Job
-from ctrdist.dataset.batch import Batch
-from ctrdist.dataset.order import Order
+from ctrdist.loading.batch import Batch
+from ctrdist.loading.order import Order
 from ctrdist.metrics import JobMetrics
 from ctrdist.train.feed import feed
 from ctrdist.train.optimizers import scheduled_lr_scale
-from ctrdist.train.progress import Progress
 from ctrdist.train.step import Trainer
 
 

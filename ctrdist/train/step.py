@@ -10,20 +10,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ctrdist.base.clock import Clock
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
+from ctrdist.metrics.pending import with_expected_labels
 from ctrdist.model import usual_offset
 from ctrdist.model.network import Network
-from ctrdist.model.pending import with_expected_labels
 from ctrdist.model.positions import Jagged
+from ctrdist.tables.exchange import Groups
+from ctrdist.tables.shard import Part, Shard, replicated_shard
+from ctrdist.tables.sharded import ShardedTables
 from ctrdist.train import runtime
 from ctrdist.train.bucket import Bucket
-from ctrdist.train.clock import Clock
-from ctrdist.train.exchange import Groups
 from ctrdist.train.feed import DeviceBatch
 from ctrdist.train.optimizers import dense_optimizer, dense_step
-from ctrdist.train.shard import Part, Shard, replicated_shard
-from ctrdist.train.tables import ShardedTables
 
 
 class _Gradients(NamedTuple):
@@ -69,8 +69,8 @@ class Trainer:
         self.totals = torch.zeros(4, dtype=torch.float64, device=device)
         """[loss, weight] summed since the last log line, then the run's [trained, skipped] rows."""
         self.last_inputs: tuple[Tensor, dict[str, Tensor]] | None = None
-        self._task_weights = torch.tensor([o.weight for o in job.objectives], device=device)
-        is_funnel = any(objective.after is not None for objective in job.objectives)
+        self._task_weights = torch.tensor([o.weight for o in job.all_tasks], device=device)
+        is_funnel = any(objective.after is not None for objective in job.all_tasks)
         self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
         self._parameters = [p for p in self.network.parameters() if p.requires_grad]
         the_same_on_all_ranks = self.network.usual_offset, self.network.label_moments
@@ -79,8 +79,8 @@ class Trainer:
             for buffer in self.network.buffers()
             if buffer.is_floating_point() and all(buffer is not x for x in the_same_on_all_ranks)
         ]
-        self._bucket = Bucket(self._parameters, buffers, len(job.objectives))
-        self._largest_offset_changes = usual_offset.largest_changes(job.objectives).to(device)
+        self._bucket = Bucket(self._parameters, buffers, len(job.all_tasks))
+        self._largest_offset_changes = usual_offset.largest_changes(job.all_tasks).to(device)
         # Turning a Python number into a tensor on a GPU takes a kernel or a wait, so they are kept.
         self._constant = functools.cache(lambda x: torch.full((), float(x), device=device))
         self._zero, self._if_finite = self._constant(0), torch.arange(4, device=device) < 3
@@ -199,7 +199,7 @@ class Trainer:
             separate = self.network.separate_logits(dense_features, vectors)
         logits = self.network.joint(separate)
         if self._fills_pending:
-            labels = with_expected_labels(self.network.objectives, labels, separate)
+            labels = with_expected_labels(self.network.tasks, labels, separate)
         if self.job.tasks:  # a missing label is NaN
             losses = self.network.losses(logits, labels.nan_to_num())
             losses = torch.where(labels.isnan(), 0, losses) * self._task_weights

@@ -7,11 +7,10 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from ctrdist import api
+from ctrdist import Predictor, api
 from ctrdist.analysis.comparison import compare
 from ctrdist.analysis.runs import read_runs
 from ctrdist.errors import JobError
-from ctrdist.export import Predictor
 from ctrdist.export.onnx import onnx_inputs
 from tests.jobs import make_job, make_rows, train, write_csv
 from tests.rankers import ranker_job, ranker_rows

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 from ctrdist import storage
+from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
 from ctrdist.checkpoint.stored import committed, steps_in
-from ctrdist.dataset.batch import read_ahead
 from ctrdist.errors import JobError, Stopped
-from ctrdist.run import status
-from ctrdist.run.start import resume
-from ctrdist.train.progress import Progress
+from ctrdist.launch.start import resume
+from ctrdist.loading.batch import read_ahead
+from ctrdist.train import status
 from ctrdist.train.step import Trainer
 from tests.jobs import (
     assert_same,
@@ -27,7 +27,7 @@ from tests.jobs import (
     write_csv,
 )
 from tests.ranks import CUDA, TWO, RankDied, device, on_ranks
-from tests.train.test_fixed_exchange import SINGLE
+from tests.tables.test_fixed_exchange import SINGLE
 
 EXACT = 1e-5 * CUDA
 """A GPU's reductions need not repeat bit for bit."""

@@ -3,7 +3,7 @@ import pytest
 from ctrdist.config import recipes
 from ctrdist.config.load import job_text, load_job
 from ctrdist.errors import JobError
-from ctrdist.run.launch import check_model
+from ctrdist.launch.resolve import check_model
 
 BASE = "run_dir: run\ndata: {train: rows.csv}\nfeatures: {a: {}, b: {}}\n"
 RECIPES = sorted(path for path in recipes.folder().rglob("*.yaml") if path.stem != "base")

@@ -3,7 +3,7 @@ import pytest
 
 from ctrdist.daily.limits import Observation, Past, limits_of
 from ctrdist.daily.measures import MEASURES
-from ctrdist.dataset.row_sample import RowSample
+from ctrdist.prepare.row_sample import RowSample
 
 MISSING = MEASURES["missing"].kind
 MANY = 1e9

@@ -14,12 +14,12 @@ import ctrdist
 from ctrdist import api, storage
 from ctrdist.checkpoint.load import use_outcome
 from ctrdist.daily.job import update_job
-from ctrdist.dataset import counting
-from ctrdist.dataset.batch import read_ahead
 from ctrdist.errors import JobError
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.vocabulary import UNSEEN, Vocabulary
 from ctrdist.formats.frames import as_array
+from ctrdist.loading.batch import read_ahead
+from ctrdist.prepare import counting
 from tests.jobs import (
     assert_same,
     launch_of,

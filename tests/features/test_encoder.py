@@ -11,8 +11,8 @@ from ctrdist.features.hashing import distinct, sketch, text_keys
 from ctrdist.features.vocabulary import MISSING, UNSEEN
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.parse import parse
-from tests.dataset.prepared import prepare
 from tests.jobs import make_job, write_csv
+from tests.prepare.prepared import prepare
 
 
 def encode(encoder, **columns):

@@ -8,8 +8,8 @@ import pytest
 
 from ctrdist import api
 from ctrdist.config.load import check_job
-from ctrdist.dataset.shards import read_units
 from ctrdist.errors import JobError
+from ctrdist.prepare.shards import read_units
 
 FEATURES = {
     "item": {},

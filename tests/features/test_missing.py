@@ -13,9 +13,9 @@ from ctrdist.features.hashing import text_keys
 from ctrdist.features.padding import unpadded
 from ctrdist.features.vocabulary import MISSING, UNSEEN
 from ctrdist.formats.frames import as_array
-from tests.dataset.prepared import prepare, rows_of
 from tests.features.test_encoder import encode
 from tests.jobs import make_job
+from tests.prepare.prepared import prepare, rows_of
 
 HISTORY = {"kind": "sequence", "target": "item", "max_length": 4}
 BAG = {"kind": "multi", "table": "item", "max_length": 4}

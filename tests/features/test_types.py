@@ -15,17 +15,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctrdist import api
+from ctrdist import Predictor, api
 from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
-from ctrdist.export import Predictor
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import hashed_ids, text_keys
-from ctrdist.formats.frames import as_files, chunks_in
+from ctrdist.formats.frames import as_files
 from ctrdist.formats.parse import parse
-from tests.dataset.prepared import prepare, rows_of
+from ctrdist.suggest.reading import chunks_in
 from tests.features import forms
 from tests.jobs import make_job, make_rows, train
+from tests.prepare.prepared import prepare, rows_of
 
 
 def maybe(values):

@@ -7,8 +7,8 @@ import pytest
 
 from ctrdist.errors import JobError
 from ctrdist.formats import files
-from tests.dataset.prepared import prepare
 from tests.jobs import job_file, make_job, make_rows
+from tests.prepare.prepared import prepare
 
 HEADER, GOOD = b"label,user,item,price,age,tags\n", b"1,u1,2,3.5,30,t1:1\n"
 

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrdist.formats import files
-from tests.dataset.prepared import prepare, rows_of
 from tests.jobs import make_job, make_rows, write_csv
+from tests.prepare.prepared import prepare, rows_of
 
 ROWS = make_rows(200)
 HEADERLESS = {"data.columns": list(ROWS[0])}

@@ -11,12 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
-from ctrdist import api
+from ctrdist import Predictor, api
 from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
-from ctrdist.export import Predictor
-from tests.dataset.prepared import prepare
 from tests.jobs import make_job, make_rows, write_csv
+from tests.prepare.prepared import prepare
 
 
 def day(number, rows=200, **more):

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctrdist import api, storage
+from ctrdist import Predictor, api, storage
 from ctrdist.config.data import Data
 from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
-from ctrdist.export import Predictor
 from ctrdist.formats import files
 from ctrdist.formats.parse import parse
-from tests.dataset.prepared import prepare, rows_of
 from tests.jobs import make_job, make_rows, train, write_csv
+from tests.prepare.prepared import prepare, rows_of
 
 
 def parsed(path, chunk_bytes=files.CHUNK_BYTES, wanted=("label", "a", "b")):

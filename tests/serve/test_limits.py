@@ -14,7 +14,8 @@ import pytest
 
 from ctrdist import api, storage
 from ctrdist.errors import JobError
-from ctrdist.serve import blocks, connections, live, routes, server
+from ctrdist.score import blocks
+from ctrdist.serve import connections, live, routes, server
 from ctrdist.serve.limits import Limits
 from ctrdist.serve.live import LiveBundle
 from tests.jobs import make_rows

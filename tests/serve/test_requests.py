@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ctrdist import api
-from ctrdist.bundle import write
+from ctrdist import Predictor, api
 from ctrdist.errors import JobError
-from ctrdist.export import Predictor
+from ctrdist.export import write
 from ctrdist.features.stacked import Unusual
-from ctrdist.serve.drift import Drift
+from ctrdist.score.drift import Drift
 from tests.daily.test_update import day
 from tests.jobs import FEATURES, make_job, make_rows
 from tests.rankers import ranker_rows

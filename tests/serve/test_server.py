@@ -9,8 +9,7 @@ import requests
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from ctrdist import api
-from ctrdist.export import Predictor
+from ctrdist import Predictor, api
 from ctrdist.serve import protocols
 from ctrdist.serve.limits import MAX_BRACKETS, MAX_BYTES
 from ctrdist.serve.live import ServedModel

@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 from ctrdist import storage
-from ctrdist.dataset import shards
-from ctrdist.dataset.batch import read_ahead
-from ctrdist.dataset.prepare import Preparation
 from ctrdist.errors import JobError, RunError, StoreError
 from ctrdist.formats import files
-from ctrdist.run import restarts
+from ctrdist.launch import restarts
+from ctrdist.loading.batch import read_ahead
+from ctrdist.prepare import shards
+from ctrdist.prepare.preparation import Preparation
 from ctrdist.storage import source
 from tests.jobs import assert_same, launch_of, make_job, make_rows, tensors_of, train, write_csv
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from ctrdist import JobError, Predictor, api
-from ctrdist.dataset.shards import open_prepared, read_units
+from ctrdist.prepare.shards import open_prepared, read_units
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from ctrdist import Predictor, api
-from ctrdist.dataset.shards import open_prepared, read_units
+from ctrdist.prepare.shards import open_prepared, read_units
 
 
 @pytest.fixture

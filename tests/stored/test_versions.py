@@ -13,13 +13,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ctrdist import api, storage
+from ctrdist import Predictor, api, storage
 from ctrdist.config.load import load_job
-from ctrdist.dataset.prepare import Preparation
-from ctrdist.dataset.shards import open_prepared, read_manifest, read_units
 from ctrdist.errors import JobError
-from ctrdist.export import Predictor
 from ctrdist.features.encoder import Encoder
+from ctrdist.prepare.preparation import Preparation
+from ctrdist.prepare.shards import open_prepared, read_manifest, read_units
 from tests.jobs import launch_of, notes_of, train
 
 

@@ -9,9 +9,9 @@ from ctrdist import api
 from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
 from ctrdist.suggest import guess
-from tests.dataset.prepared import prepare
 from tests.formats.test_formats import SAVED
 from tests.jobs import make_rows, train, write_csv
+from tests.prepare.prepared import prepare
 
 ROWS = make_rows(300)
 

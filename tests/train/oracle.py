@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ctrdist.dataset.batch import read_ahead
+from ctrdist.loading.batch import read_ahead
 from ctrdist.model.network import Network
 from ctrdist.model.positions import Padded
 from tests.jobs import assert_same, launch_of, logged, tensors_of
@@ -102,7 +102,7 @@ def look_up(batch, layout, weights, rows):
 def with_pending_labels(job, scores, labels):
     """A pending label is the earlier task's times the model's conditional probability."""
     labels = labels.clone()
-    for number, task in enumerate(job.objectives):
+    for number, task in enumerate(job.all_tasks):
         for row in range(len(labels)) if task.after is not None else ():
             if labels[row, number].isnan():
                 conditional = scores[row, number] / scores[row, task.after]
@@ -119,7 +119,7 @@ def label_deviations(launch):
 
 def total_loss(job, logits, labels, w, deviations):
     total = 0
-    for task, z, y, s in zip(job.objectives, logits.T, labels.T, deviations, strict=True):
+    for task, z, y, s in zip(job.all_tasks, logits.T, labels.T, deviations, strict=True):
         z, y, own = (x[~y.isnan()] for x in (z, y, w))
         total += (
             task.weight * own @ (z.exp().log1p() - y * z if task.binary else ((z - y) / s) ** 2)
@@ -156,7 +156,7 @@ def plain_training(job, skipped=()):
     for step, batch in enumerate(batches):
         if step in skipped:
             continue
-        y = torch.tensor(batch.labels).view(-1, len(job.objectives))
+        y = torch.tensor(batch.labels).view(-1, len(job.all_tasks))
         groups, positions, used = look_up(batch, layout, weights, len(y))
         inputs = torch.tensor(batch.numbers).view(len(y), -1), groups, positions
         z = network(*inputs)

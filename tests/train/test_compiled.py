@@ -5,14 +5,14 @@ import itertools
 import pytest
 import torch
 
-from ctrdist.dataset.batch import read_ahead
+from ctrdist.loading.batch import read_ahead
 from ctrdist.model.heads.deepfm import DeepFM
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.jobs import assert_same, launch_of, make_job
 from tests.rankers import ranker_job
 from tests.ranks import TWO, device, on_ranks
-from tests.train.test_fixed_exchange import SINGLE
+from tests.tables.test_fixed_exchange import SINGLE
 
 
 def both(folder, changes, world, look, make_job=make_job):

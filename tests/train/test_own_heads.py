@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ctrdist
-from ctrdist.dataset.batch import read_ahead
+from ctrdist.loading.batch import read_ahead
 from tests.jobs import assert_same, make_job, make_rows, tensors_of, train, write_csv
 from tests.ranks import TWO
 from tests.train.test_step import stepped

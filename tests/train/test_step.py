@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from ctrdist.config.training import Train
-from ctrdist.dataset.batch import read_ahead
 from ctrdist.errors import Diverged
+from ctrdist.loading.batch import read_ahead
 from ctrdist.train.feed import feed
 from ctrdist.train.optimizers import scheduled_lr_scale
 from ctrdist.train.step import Trainer
@@ -120,5 +120,5 @@ def test_validation_can_come_by_steps_on_capped_rows(tmp_path):
 
 
 def test_a_head_may_have_parameters_of_another_type(tmp_path):
-    train(job := make_job(tmp_path, {"model.head": "tests.bundle.custom_head:WithDouble"}), TWO)
+    train(job := make_job(tmp_path, {"model.head": "tests.export.custom_head:WithDouble"}), TWO)
     assert_matches_plain_training(job)

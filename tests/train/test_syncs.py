@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ctrdist.dataset.batch import read_ahead
+from ctrdist.loading.batch import read_ahead
 from ctrdist.model.heads import HEADS
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
@@ -108,7 +108,7 @@ def test_no_head_syncs(tmp_path):
 
 def test_no_history_or_task_syncs(tmp_path):
     variants = {name: {"model.sequence": name} for name in ("mean", "din", "bst")}
-    variants["padded"] = {"model.head": "tests.bundle.custom_head:LastClick"}
+    variants["padded"] = {"model.head": "tests.export.custom_head:LastClick"}
     found = syncs_by_variant(tmp_path, variants, TWO, make_job=ranker_job)
     assert found == [{name: [] for name in variants}] * TWO
 
@@ -138,7 +138,7 @@ def test_the_counter_catches_the_sync_of_a_step_that_is_not_masked(tmp_path):
 
 def test_decay_waits_only_for_the_flag_of_the_step_before(tmp_path):
     (found,) = syncs_by_variant(tmp_path, {"l2": {"tables.l2": 0.1}}, 1)
-    assert len(found["l2"]) == 1 and "train/decay.py" in found["l2"][0]
+    assert len(found["l2"]) == 1 and "tables/decay.py" in found["l2"][0]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def mean_scores(folder, changes, level, steps, batch_size, weighted=False):
     """Estimates the offset for a model that stands still. Returns each task's mean score with the
     usual offset and with the rows' own, over all the labelled rows."""
     job = make_job(folder, {"features": FEATURES, "model.name": "shared_bottom"} | changes)
-    network, tasks = Network(job, layout_of(job), 0.5), len(job.objectives)
+    network, tasks = Network(job, layout_of(job), 0.5), len(job.all_tasks)
     network.head.forward = lambda fields: torch.zeros(len(fields.flat), tasks)
     network.requires_grad_(False).bias.zero_()
     torch.manual_seed(0)
@@ -50,7 +50,7 @@ def mean_scores(folder, changes, level, steps, batch_size, weighted=False):
     keep = job.data.keep_negatives
     kept = ((labels[:, 0] == 1) | (torch.rand(rows) < keep)).nonzero()[:, 0]
     network.bias -= np.log(keep)
-    largest = usual_offset.largest_changes(job.objectives)
+    largest = usual_offset.largest_changes(job.all_tasks)
     for step in range(steps):
         chosen = kept[torch.randint(len(kept), (batch_size,))]
         dense, vectors = inputs(chosen)

@@ -1,0 +1,1 @@
+"""The console, threads, the process and the hardware."""

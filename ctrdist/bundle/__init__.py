@@ -1,1 +1,0 @@
-"""A model in the form that is served: its format, and writing and reading it."""

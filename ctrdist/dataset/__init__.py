@@ -1,1 +1,0 @@
-"""Preparing shards, and reading them in the order of training."""

@@ -1,0 +1,1 @@
+"""How a run starts and restarts, here and on Ray."""

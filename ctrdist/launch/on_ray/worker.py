@@ -1,0 +1,148 @@
+"""The function that Ray Train runs on each worker: join the process group, then train."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import socket
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import wait
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from ctrdist import storage
+from ctrdist.base.process import collector_paused, reuse_freed_memory
+from ctrdist.base.threads import in_background
+from ctrdist.errors import JobError, RunError, StoreError
+from ctrdist.launch.on_ray.preflight import SHARED_STORAGE
+from ctrdist.launch.on_ray.reports import reporting
+from ctrdist.launch.on_ray.streams import reader_placement, stream
+from ctrdist.launch.restarts import Lost
+from ctrdist.model import heads
+from ctrdist.train import runtime
+from ctrdist.train.spec import RunSpec
+from ctrdist.train.status import Status
+
+LINK_SECONDS = 60
+"""How long the ranks get to connect to each other, once all have started."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    spec: RunSpec
+    device: str
+    threads: int
+    head: type[torch.nn.Module] | None
+    """The class of a head that the worker can't import."""
+
+
+def run(assignment: Assignment) -> None:
+    rank, address = ray.train.get_context().get_world_rank(), ray.util.get_node_ip_address()
+    for logger in (None, "ray.train"):  # FBGEMM and Ray Train would fill the job's log
+        logging.getLogger(logger).setLevel(logging.WARNING)
+    with named_failures(f"rank {rank} on {address}"):
+        _run(assignment, rank, address)
+
+
+@contextlib.contextmanager
+def named_failures(where: str) -> Iterator[None]:
+    """A lost peer or store leads to a restart. Anything else, a CUDA error too, ends the run."""
+    try:
+        yield
+    except (JobError, RunError):
+        raise
+    except StoreError as error:
+        raise StoreError(f"{where}: {error}") from None
+    except Exception as error:
+        lost = (dist.DistError, ray.exceptions.RayError, ConnectionError)
+        # Up to torch 2.13, gloo raises a bare RuntimeError that starts with its source file.
+        if isinstance(error, lost) or re.match(r"\[\S*/gloo/transport/", str(error)):
+            raise Lost(f"{where} lost another process ({str(error).strip()[:300]})") from None
+        if isinstance(error, OSError):
+            raise RunError(f"{where}: {error}") from None
+        raise RunError(f"{where} failed: {error!r}\n{traceback.format_exc()}") from None
+
+
+def _run(assignment: Assignment, rank: int, address: str) -> None:
+    job, context = assignment.spec.job, ray.train.get_context()
+    runtime.check_versions(runtime.installed(), assignment.device, f"the node {address}")
+    if not storage.exists(job.folder.job):
+        raise JobError(f"the node {address} can't see {job.run_dir}; {SHARED_STORAGE}")
+    with collector_paused(freeze=True):
+        from ctrdist.launch.worker import work  # imports TorchRec, which a driver need not have
+
+    reuse_freed_memory()
+    if assignment.head:
+        heads.register(assignment.head, job.model.head)
+    device = torch.device("cpu")
+    if assignment.device == "cuda":
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        device = torch.device("cuda", visible.index(str(ray.get_gpu_ids()[0])))
+        torch.cuda.set_device(device)
+    torch.set_num_threads(assignment.threads)
+    _choose_interface(address, job.resources.interface)
+    _join(rank, address, device, job.resources.timeout_seconds)
+    readers = job.resources.readers_per_worker
+    placement = reader_placement(context.get_local_world_size() * (assignment.threads + readers))
+    batches = functools.partial(stream, readers=readers, placement=placement)
+    with reporting(status := Status(job.run_dir)):
+        work(assignment.spec, device, batches, node=address, status=status)
+
+
+def _choose_interface(address: str, interface: str | None) -> None:
+    interfaces = psutil.net_if_addrs()
+    if interface and interface not in interfaces:
+        raise JobError(f"resources.interface: {address} has only {', '.join(interfaces)}")
+    own = (name for name, found in interfaces.items() if any(a.address == address for a in found))
+    if name := interface or os.environ.get("GLOO_SOCKET_IFNAME") or next(own, None):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+    if interface or name == "lo":
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
+
+
+def _join(rank: int, address: str, device: torch.device, timeout: float) -> None:
+    """Starts the process group on the node's address. Ray's set-up listens on every interface."""
+    world = ray.train.get_context().get_world_size()
+    listener = socket.create_server((address, 0), backlog=4096) if rank == 0 else None
+    meeting = in_background(lambda: broadcast_from_rank_zero(listener and listener.getsockname()))
+    if not wait([meeting], max(timeout, LINK_SECONDS)).done:
+        raise Lost(f"rank {rank} on {address} waited in vain for the other workers to start")
+    host, port = meeting.result()[:2]
+    # On its timeout, NCCL aborts the process with no message, so the watchdog must fire first.
+    limit = timedelta(seconds=timeout + LINK_SECONDS)
+
+    def connect() -> None:
+        descriptor, cuda = listener.detach() if listener else None, device.type == "cuda"
+        store = dist.TCPStore(host, port, world, rank == 0, limit, master_listen_fd=descriptor)
+        if cuda:
+            torch.cuda.set_device(device)  # the current device is per thread
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            store=store,
+            rank=rank,
+            world_size=world,
+            timeout=limit,
+            device_id=device if cuda else None,
+        )
+        dist.all_reduce(ones := torch.ones(2**18, device=device))
+        if not ones.eq(world).all():
+            raise RuntimeError("a wrong sum came back")
+
+    try:
+        in_background(connect).result(LINK_SECONDS)
+    except torch.AcceleratorError:
+        raise
+    except (RuntimeError, TimeoutError) as error:
+        cause = str(error).strip()[:300] or f"no answer in {LINK_SECONDS} s"
+        raise Lost(
+            f"the first all-reduce failed on rank {rank}, {address} ({cause}); check "
+            "resources.interface, and that all ports are open between the nodes"
+        ) from None

@@ -1,0 +1,31 @@
+"""Restarts after a transient failure: a lost or hung process, or a storage outage."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from ctrdist.base.console import Logger
+from ctrdist.config.job import Job
+from ctrdist.errors import RunError, StoreError
+
+T = TypeVar("T")
+_LONGEST_PAUSE_SECONDS = 30
+
+
+class Lost(RunError):
+    """A machine or a link failed, so that new workers may well succeed."""
+
+
+def restarting(job: Job, log: Logger, attempt: Callable[[], T]) -> T:
+    """Calls `attempt` until it returns, as often as `resources.max_restarts` allows."""
+    restarts, most = 0, job.resources.max_restarts
+    while True:
+        try:
+            return attempt()
+        except (Lost, StoreError) as cause:
+            if (restarts := restarts + 1) > most:
+                raise RunError(f"{cause}; resources.max_restarts allows no more restarts") from None
+            log(f"Restarting ({restarts} of at most {most}): {str(cause).rstrip('.')}.")
+            # A lost process is replaced at once, but a store needs time to come back.
+            pause = 2**restarts if isinstance(cause, StoreError) else 1
+            time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))

@@ -1,0 +1,124 @@
+"""Sets a worker's initial state: from its run's checkpoint, from another run, or at random."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch.distributed as dist
+
+from ctrdist import storage
+from ctrdist.base.console import Logger
+from ctrdist.checkpoint.load import first_good, load, use_outcome
+from ctrdist.checkpoint.progress import Progress
+from ctrdist.checkpoint.stored import Checkpoint, committed, open_checkpoint
+from ctrdist.checkpoint.together import Report, together
+from ctrdist.config.job import Job
+from ctrdist.launch.gate import check_day
+from ctrdist.tables.decay import Scales
+from ctrdist.tables.first_values import rows_between
+from ctrdist.tables.shard import Part, Shard, TensorName
+from ctrdist.train.spec import RunSpec
+from ctrdist.train.step import Trainer
+
+
+def start(spec: RunSpec, trainer: Trainer, log: Logger) -> Progress:
+    """Fills the trainer's state, and returns the run's progress so far."""
+    job, nodes = trainer.job, len(set(trainer.tables.nodes))
+    workers = f"{trainer.world} {trainer.device.type} worker{'s' * (trainer.world > 1)}"
+    workers += f" of {nodes} nodes" * (nodes > 1)
+    on_progress = functools.partial(trainer.clock.lap, "start")  # the watchdog counts laps
+    if checkpoint := resume(trainer, log, on_progress):
+        log(f"Resuming from step {checkpoint.progress.step:,} on {workers}.")
+        return checkpoint.progress
+    if spec.update:
+        _start_update(spec, trainer, log, on_progress)
+    elif source := start_from_another_run(job, trainer.state(), log, on_progress):
+        if job.train.warm_start:
+            _keep_probabilities(trainer, source)
+        trainer.tables.start_sums()
+    else:
+        together(trainer.tables.initialise, on_progress)
+    log(f"Training on {workers}, in {'bf16' if trainer.bf16 else 'fp32'}.")
+    return Progress()
+
+
+def resume(trainer: Trainer, log: Logger, on_progress: Report = lambda: None) -> Checkpoint | None:
+    """Loads the newest good checkpoint. Newer, damaged ones lose their manifests."""
+    listed = [list(committed(trainer.job.run_dir)) if dist.get_rank() == 0 else []]
+    dist.broadcast_object_list(listed)
+    loaded = first_good(listed[0], lambda found: restore(trainer, found, on_progress), log)
+    if loaded and dist.get_rank() == 0:
+        for uri in listed[0][: listed[0].index(loaded.uri)]:
+            storage.remove(f"{uri}/manifest.json")
+    return loaded
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint, on_progress: Report) -> Checkpoint:
+    """Loads one of the run's own checkpoints, bit for bit."""
+    trainer.tables.decay.scales = Scales(*map(checkpoint.scale_of, (Part.TABLES, Part.OPTIMIZER)))
+    return load(checkpoint, trainer.state(), on_progress)
+
+
+def start_from_another_run(
+    job: Job, state: Sequence[Shard], log: Logger, on_progress: Report = lambda: None
+) -> Checkpoint | None:
+    """`train.warm_start` takes all weights, and the optimizer state that the other run has.
+    `model.init_from` takes only the embeddings. None if the job names neither."""
+
+    def is_taken(name: TensorName, source: Checkpoint) -> bool:
+        if job.model.init_from:
+            embeds = name.path.startswith(("numeric_rows", "inputs.projections", "inputs.vectors"))
+            return name.part is Part.TABLES or (name.part is Part.NETWORK and embeds)
+        if name.part is Part.OPTIMIZER:
+            return name in source.tensors
+        return name.part is not Part.TOTALS
+
+    def take(source: Checkpoint) -> Checkpoint:
+        load(source, [shard for shard in state if is_taken(shard.name, source)], on_progress)
+        log(f"Starting from {source.uri}.")
+        return source
+
+    run = job.train.warm_start or job.model.init_from
+    return use_outcome(run, take, log) if run else None
+
+
+def _keep_probabilities(trainer: Trainer, source: Checkpoint) -> None:
+    """The logits of training are those of the sampled rows, so another rate moves the bias."""
+    ratio = source.origin.job.data.keep_negatives / trainer.job.data.keep_negatives
+    trainer.network.bias.data += math.log(ratio)
+
+
+def _start_update(spec: RunSpec, trainer: Trainer, log: Logger, on_progress: Report) -> None:
+    """Checks the new rows with the model as it was, and only then gives new ids their rows."""
+    assert spec.update
+    source, fresh = open_checkpoint(spec.update.checkpoint), spec.update.fresh_rows
+    log(f"Starting from {source.uri}.")
+    load(source, list(_stored_in(source, trainer.state())), on_progress)
+    for shard in trainer.state():
+        if shard.name.part is Part.TABLES:
+            stored = source.tensors.get(shard.name)
+            shard.tensor[max(stored.rows - shard.row, 0) if stored else 0 :] = 0
+    _keep_probabilities(trainer, source)
+    check_day(spec, trainer, log)
+    for shard in trainer.state():
+        table = shard.name.owner
+        if (
+            table != shard.name
+            and table.part is Part.TABLES
+            and table.path in fresh
+            and shard.shape
+        ):
+            stop = shard.row + len(shard.tensor)
+            shard.tensor[rows_between(fresh[table.path], shard.row, stop)] = 0
+    together(lambda report: trainer.tables.initialise(report, fresh), on_progress)
+
+
+def _stored_in(source: Checkpoint, state: Sequence[Shard]) -> Iterator[Shard]:
+    """The parts of a grown model that `source` has: not its new rows, nor an added feature's."""
+    for shard in state:
+        if shard.name.part is Part.TOTALS or not (stored := source.tensors.get(shard.name)):
+            continue
+        if shard.name.owner.part is Part.TABLES and shard.shape:
+            rows = shard.tensor[: max(stored.rows - shard.row, 0)]
+            shard = shard._replace(shape=(stored.rows, *shard.shape[1:]), tensor=rows)
+        yield shard

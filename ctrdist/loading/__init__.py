@@ -1,0 +1,1 @@
+"""Reads prepared shards in the order of training, as batches."""

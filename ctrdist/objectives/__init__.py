@@ -1,0 +1,1 @@
+"""What a task predicts: its labels, its loss, its scores and its metrics."""

@@ -1,0 +1,1 @@
+"""Raw rows become an encoder and encoded shards."""

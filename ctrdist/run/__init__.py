@@ -1,1 +1,0 @@
-"""What one worker does from start to end, and the run folder."""

@@ -1,0 +1,1 @@
+"""Scores for raw rows, with neither Ray nor TorchRec."""

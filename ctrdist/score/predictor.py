@@ -1,0 +1,196 @@
+"""Scores from a bundle, for raw rows."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from ctrdist import storage
+from ctrdist.errors import JobError, suggestion
+from ctrdist.export.read import Bundle, open_bundle
+from ctrdist.features import cells
+from ctrdist.features.encoder import Values
+from ctrdist.features.stacked import Unusual
+from ctrdist.formats.columns import fold
+from ctrdist.formats.files import Chunk
+from ctrdist.formats.frames import IN_MEMORY, Rows, as_array, column_names, paths_in
+from ctrdist.formats.parse import Raw, parse
+from ctrdist.formats.records import cells_of
+from ctrdist.model.pooling import table_rows
+from ctrdist.score.blocks import BlockReader, NetworkInputs
+from ctrdist.score.drift import Drift
+from ctrdist.score.encoding import EncodedRows, SplitEncoder, optional_columns
+from ctrdist.score.requests import RequestReader
+from ctrdist.suggest.reading import chunks_to_score
+
+_ONEDNN_ROWS = 64
+"""oneDNN repacks the weights in each call, which costs more than it gains on fewer rows."""
+Scores: TypeAlias = Any
+"""A NumPy array. For a job with `tasks`, a dict of them by task."""
+
+
+class _OneDNN(TorchFunctionMode):
+    """Runs fp32 linear layers on oneDNN. torch's default, MKL, takes twice as long on AMD CPUs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plain = func is linear and len(args) == 3 and args[0].dtype == torch.float32
+        if plain and args[0].dim() == args[1].dim() == 2 and torch.backends.mkldnn.is_available():
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **kwargs or {})
+
+
+class Predictor:
+    """Holds the head in memory, and maps the tables from disk. Threads may share one."""
+
+    def __init__(self, bundle: str | os.PathLike[str] | Bundle, verify: bool = True) -> None:
+        """Without `verify`, the files' sizes are checked but not their checksums."""
+        if not isinstance(bundle, Bundle):
+            bundle = open_bundle(storage.absolute(bundle), verify)
+        self.manifest, self.job = bundle.manifest, bundle.manifest.job
+        self.encoder, self.network, self.shards = bundle.encoder, bundle.network, bundle.tables
+        self._bundle, self._blocks = bundle, BlockReader(bundle)
+        self._optional = optional_columns(self.encoder)
+        self.drift = Drift(self.manifest.shares)
+        """Counts the missing and unseen values in all rows that this predictor has encoded."""
+
+    def predict(
+        self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
+    ) -> Scores:
+        """A score for each row, in their order.
+
+        `shared` has the values that all rows have in common, such as the user's when the rows are
+        candidates. With `drift`, missing and unseen values are counted there instead.
+        """
+        return self.joined_scores(self.block_logits(rows, shared, drift))
+
+    def block_logits(
+        self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
+    ) -> Iterator[Tensor]:
+        """`predict`'s work, as [rows, tasks] for each block of rows. A caller may stop early."""
+        if not isinstance(shared := {} if shared is None else shared, Mapping):
+            raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
+        for inputs in self._inputs(rows, shared, drift or self.drift):
+            yield self._forward(*inputs)
+
+    def joined_scores(self, block_logits: Iterable[Tensor]) -> Scores:
+        return self._scores(self._joined(block_logits))
+
+    def vectors(self, field: str, values: Iterable[Any]) -> np.ndarray:
+        """[values, dim]: the embedding of each value of a field, at the feature's own `dim`.
+
+        For a field that holds lists, each value is one id.
+        """
+        fields = {f.name: f for f in self.encoder.fields if f.feature.kind != "cross"}
+        if not (found := fields.get(field)):
+            raise JobError(f"the model has no field {field!r}; {suggestion(field, fields)}")
+        if found.feature.train_only or found.feature.kind == "vector":
+            raise JobError(f"{field!r} is a vector or `train_only`, so it has no embedding table")
+        if found.is_number and found.feature.added:
+            raise JobError(f"the number {field!r} was added by an update, so it has no embedding")
+        if not self.network.dim:
+            raise JobError("this model has first-order weights only, and no vectors")
+        table = pa.table({field: as_array([values] if np.isscalar(values) else values, field)})
+        column = cells.cells(raw := parse(Chunk(IN_MEMORY, table), [field], ""), field)
+        missing, numeric = self.encoder.markers[field], found.feature.kind == "numeric"
+        held = (
+            cells.numbers(column, missing)
+            if numeric
+            else cells.keys(column, missing, found.counted)
+        )
+        raw.refuse_bad_rows()
+        if isinstance(held, np.ndarray) and not found.table:
+            row = self.network.numeric_rows[self.encoder.layout.numbers.index(field)]
+            rows = np.outer(self.encoder.scaled(found, held), row.detach().numpy())
+        else:
+            rows = self.table_rows(str(found.table), self.encoder.field_ids(found, held))
+        return rows[:, : (found.target or found).feature.dim or self.network.dim]
+
+    def encode(self, rows: Rows) -> pa.Table:
+        return pa.concat_tables(self._encoded(rows, self.drift))
+
+    def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
+        """Encodes parsed rows, and counts their missing and unseen values in `drift`."""
+        drift.count(self.encoder, raw, values, ids := self.encoder.ids(values))
+        return self.encoder.table(values, ids, len(raw.lines))
+
+    def scores(self, encoded: pa.Table) -> Scores:
+        return self._scores(self.task_logits(encoded))
+
+    def logits(self, encoded: pa.Table) -> Tensor:
+        """[rows]: those of the first task."""
+        return self.task_logits(encoded)[:, 0]
+
+    def task_logits(self, encoded: pa.Table) -> Tensor:
+        """[rows, tasks]"""
+        return self._joined(self._forward(*inputs) for inputs in self._table_inputs(encoded))
+
+    def table_rows(self, table: str, ids: np.ndarray) -> np.ndarray:
+        """[ids] → [ids, width]"""
+        return table_rows(self.shards[table], torch.tensor(ids)).numpy()
+
+    def _inputs(
+        self, rows: Rows, shared: Mapping[str, Any], drift: Drift
+    ) -> Iterator[NetworkInputs]:
+        if isinstance(rows, dict | list):
+            with contextlib.suppress(Unusual):
+                return self._requests.read(rows, shared, drift)
+        if shared:
+            parts = map(self._blocks.inputs, self._encoded_with(shared, rows, drift))
+        else:
+            parts = map(self._table_inputs, self._encoded(rows, drift))
+        return itertools.chain.from_iterable(parts)
+
+    def _table_inputs(self, encoded: pa.Table) -> Iterator[NetworkInputs]:
+        for batch in encoded.to_batches():
+            columns = dict(zip(batch.column_names, batch, strict=True))
+            yield from self._blocks.inputs(EncodedRows(len(batch), columns))
+
+    def _encoded_with(
+        self, shared: Mapping[str, Any], rows: Rows, drift: Drift
+    ) -> Iterator[EncodedRows]:
+        if paths_in(rows):
+            raise JobError("`shared` goes with rows in memory, not with files")
+        columns = self.encoder.columns
+        shared = cells_of(shared, columns, optional=set(columns), place="`shared`")
+        in_rows = set(map(fold, column_names(rows)))
+        if twice := [name for name in shared if fold(name) in in_rows]:
+            raise JobError(f"the column {twice[0]!r} is both in `shared` and in the rows")
+        served = [field for field in self.encoder.fields if not field.feature.train_only]
+        encoder = SplitEncoder(self.encoder, served, shared)
+        if not encoder.row_columns:
+            raise JobError("`shared` has every column that the model reads; leave one to the rows")
+        chunks = chunks_to_score(rows, self.job.data, encoder.row_columns, self._optional)
+        return encoder.encode(chunks, drift)
+
+    def _encoded(self, rows: Rows, drift: Drift) -> Iterator[pa.Table]:
+        for chunk in chunks_to_score(rows, self.job.data, self.encoder.columns, self._optional):
+            raw = parse(chunk, self.encoder.columns, self.job.data.label)
+            values = self.encoder.read(raw)
+            raw.refuse_bad_rows()
+            yield self.encoded(raw, values, drift)
+
+    def _scores(self, logits: Tensor) -> Scores:
+        scores = np.ascontiguousarray(self.network.scores(logits).numpy().T)
+        return dict(zip(self.job.tasks, scores, strict=True)) if self.job.tasks else scores[0]
+
+    def _joined(self, blocks: Iterable[Tensor]) -> Tensor:
+        parts = list(blocks) or [torch.zeros(0, len(self.network.tasks))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _forward(self, dense: Tensor, *looked_up: Any) -> Tensor:
+        linear_mode = _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext()
+        with torch.inference_mode(), linear_mode:
+            return self.network(dense, *looked_up)
+
+    @functools.cached_property
+    def _requests(self) -> RequestReader:
+        return RequestReader(self._bundle)

@@ -1,0 +1,146 @@
+"""Files of raw rows become a file of scores, in the same order."""
+
+import contextlib
+import functools
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv, feather
+
+from ctrdist import storage
+from ctrdist.base.threads import ahead
+from ctrdist.errors import JobError
+from ctrdist.export.format import read_manifest
+from ctrdist.export.read import open_bundle
+from ctrdist.features import cells
+from ctrdist.features.encoder import Encoder
+from ctrdist.formats.arrays import plain, printable
+from ctrdist.formats.files import Chunk, Piece, Span, find_files, format_of, group_files
+from ctrdist.formats.parse import parse
+from ctrdist.prepare.engine import Engine
+from ctrdist.score.drift import Drift
+from ctrdist.score.encoding import optional_columns
+from ctrdist.score.predictor import Predictor
+from ctrdist.storage import outputs
+from ctrdist.suggest.reading import check_columns, chunks_of, pieces
+
+
+class Scoring:
+    def __init__(self, bundle: str, patterns: Sequence[str], out: str, keep: Sequence[str]) -> None:
+        if not out.endswith((".csv", ".parquet")):
+            raise JobError(f"{out}: the output's name must end in .csv or .parquet")
+        self.bundle, self.manifest = bundle, read_manifest(bundle)
+        for name in set(keep).intersection(self.manifest.job.score_names):
+            raise JobError(f"--keep: the output has a column {name!r} of its own")
+        self.files, self.out, self.keep = find_files(patterns), out, list(dict.fromkeys(keep))
+        outputs.check_file(out, self.files, "a file of scores", _holds_scores)
+        self.data = self.manifest.job.data.for_scoring()
+        encoder = Encoder(self.manifest.job, {})
+        self.wanted = list(dict.fromkeys([*encoder.columns, *keep]))
+        optional = optional_columns(encoder).difference(keep)
+        check_columns(self.files, self.data, [name for name in self.wanted if name not in optional])
+        self.drift = Drift(self.manifest.shares)
+
+    def run(self, engine: Engine | None = None) -> int:
+        """Scores on `engine`, or else streams through this process. Returns the number of rows."""
+        tables = self._spread(engine) if engine else self._here()
+        scores = dict.fromkeys(self.manifest.job.score_names, pa.float32())
+        empty = pa.schema(dict.fromkeys(self.keep, pa.string()) | scores)
+        with storage.writing(self.out) as file:
+            return _write(file, tables, empty, self.out.endswith(".csv"))
+
+    def _here(self) -> Iterator[pa.Table]:
+        predictor, spans = Predictor(self.bundle), (Span(*item) for item in enumerate(self.files))
+        read = chunks_of(spans, self.data, self.wanted)
+        for encoded, kept in ahead(functools.partial(self._encode, predictor, self.drift), read):
+            yield _scored(predictor, encoded, kept)
+
+    def _spread(self, engine: Engine) -> Iterator[pa.Table]:
+        """Scored pieces arrive in any order, so they are buffered on disk and then sorted."""
+        groups = list(enumerate(group_files(self.files)))
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, tables, drift in engine(groups, self._pieces, self._score_piece):
+                self.drift.add(drift)
+                for number, table in enumerate(tables):
+                    feather.write_feather(table, f"{scratch}/{name}-{number}")
+            yield from (feather.read_table(file.uri) for file in storage.find(scratch))
+
+    def _pieces(self, group: tuple[int, list[Span]]) -> Iterator[Piece]:
+        return pieces(str(group[0]), group[1], self.data, self.wanted)
+
+    def _score_piece(self, piece: Piece) -> tuple[str, list[pa.Table], Drift]:
+        predictor = _shared_predictor(self.bundle, repr(self.manifest.files))
+        drift = Drift({})
+        encoded = (self._encode(predictor, drift, chunk) for chunk in piece.chunks)
+        return piece.name, [_scored(predictor, *part) for part in encoded], drift
+
+    def _encode(
+        self, predictor: Predictor, drift: Drift, chunk: Chunk
+    ) -> tuple[pa.Table, dict[str, pa.Array]]:
+        raw = parse(chunk, self.wanted, self.data.label)
+        values = predictor.encoder.read(raw)
+        raw.refuse_bad_rows()
+        kept = {name: _decoded(raw.columns[name]) for name in self.keep}
+        return predictor.encoded(raw, values, drift), kept
+
+
+def _decoded(column: pa.Array) -> pa.Array:
+    """Keeps the type, unless it is an encoding or null, which may differ from file to file."""
+    kinds = pa.types.is_dictionary, pa.types.is_null
+    return plain(column) if any(is_kind(column.type) for is_kind in kinds) else column
+
+
+def _holds_scores(source: storage.Source) -> bool:
+    if format_of(source) == "parquet":
+        schema = source.parquet().schema_arrow  # pandas and Spark leave metadata
+        last = [f for f in list(schema)[-1:] if re.fullmatch(r"score(_[\w-]+)?", f.name)]
+        return bool(last) and last[0].type == pa.float32() and not schema.metadata
+    return bool(re.match(rb'("(?:[^"]|"")*",)*"score(_[^"]+)?"\n', source.read_at(2**20, 0)))
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_predictor(bundle: str, contents: str) -> Predictor:
+    """One predictor per process. `contents` is in the cache key, so a replaced bundle reloads."""
+    return Predictor(open_bundle(bundle, shared=True))
+
+
+def _scored(predictor: Predictor, encoded: pa.Table, kept: dict[str, pa.Array]) -> pa.Table:
+    scores = predictor.scores(encoded)
+    columns = scores.values() if predictor.job.tasks else [scores]
+    return pa.table(kept | dict(zip(predictor.job.score_names, columns, strict=True)))
+
+
+def _write(file: BinaryIO, tables: Iterable[pa.Table], empty: pa.Schema, text: bool) -> int:
+    rows, schema = 0, None
+    with contextlib.ExitStack() as stack:
+        for table in map(_escape_formulas, tables) if text else tables:
+            try:
+                if schema is None:
+                    schema, kind = table.schema, csv.CSVWriter if text else pq.ParquetWriter
+                    writer = stack.enter_context(kind(file, schema))
+                writer.write_table(table.cast(schema))
+            except pa.ArrowException as error:
+                raise JobError(f"--keep: the output can't hold these columns: {error}") from None
+            rows += len(table)
+    return rows if schema else _write(file, [empty.empty_table()], empty, text)
+
+
+def _escape_formulas(table: pa.Table) -> pa.Table:
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+
+    def guarded(texts: pa.Array) -> pa.Array:
+        formula = pc.match_substring_regex(texts, r"^\s*[=+\-@]")
+        number = pc.match_substring_regex(texts, cells.NUMBER)
+        quoted = pc.binary_join_element_wise("'", texts, "")
+        return pc.if_else(pc.and_not(formula, number), quoted, texts)
+
+    columns = [plain(column.combine_chunks()) for column in table.columns]
+    columns = [
+        guarded(printable(c)) if c.type in (pa.string(), pa.binary()) else c for c in columns
+    ]
+    return pa.table(columns, guarded(pa.array(table.column_names)).to_pylist())

@@ -1,0 +1,73 @@
+"""Where each file of a run lies. See docs/formats.md."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from ctrdist import storage
+
+_CHECKPOINTS = "checkpoints"
+
+
+class _Entry:
+    """A file or folder in a run folder. As an attribute of one, it is its URI."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, folder: "RunFolder", owner: type) -> str:
+        return f"{folder.uri}/{self.name}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    uri: str
+
+    job = _Entry("job.yaml")
+    used_job = _Entry("job.used.yaml")
+    """The run's job, where `job.yaml` is the user's own file."""
+    lock = _Entry("lock")
+    inputs = _Entry("inputs.json")
+    rows = _Entry("rows")
+    """The rows that were given in memory, as Parquet."""
+    prepared = _Entry("prepared")
+    checkpoints = _Entry(_CHECKPOINTS)
+
+    status = _Entry("status.json")
+    stop = _Entry("stop")
+    hung = _Entry("hung")
+    log = _Entry("metrics.jsonl")
+    tensorboard = _Entry("tensorboard")
+    trace = _Entry("trace.json")
+    mlflow = _Entry("mlflow.json")
+
+    result = _Entry("result.json")
+    failure = _Entry("failed.json")
+    curves = _Entry("curves.json")
+    evaluation = _Entry("evaluation.json")
+
+    updates = _Entry("updates.json")
+    profile = _Entry("profile.json")
+    counts = _Entry("counts")
+    held_out = _Entry("held_out")
+
+    trial_record = _Entry("trial.json")
+    best_job = _Entry("best.yaml")
+    best_run = _Entry("best")
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: str) -> Self:
+        """For a checkpoint that was copied out of its run, its own folder."""
+        run, folder, _ = checkpoint.rsplit("/", 2)
+        return cls(run if folder == _CHECKPOINTS else checkpoint)
+
+    def checkpoint(self, step: int) -> str:
+        return f"{self.checkpoints}/step-{step:09}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Newest first, including those of unfinished checkpoints."""
+        matches = (re.fullmatch(r"step-(\d+)", name) for name in storage.children(self.checkpoints))
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def trial(self, number: int) -> "RunFolder":
+        return RunFolder(f"{self.uri}/trials/{number}")

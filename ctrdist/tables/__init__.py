@@ -1,0 +1,1 @@
+"""The sharded embedding tables: their plan, exchanges, kernels and decay."""

@@ -1,0 +1,67 @@
+"""What a worker is given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrdist.checkpoint.stored import RunMetadata
+from ctrdist.config.job import Job
+from ctrdist.features.layout import Layout
+from ctrdist.loading.batch import Batch, Reading, read_turns
+from ctrdist.loading.order import Order, dealt
+from ctrdist.prepare.shards import Prepared
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the workers of an update need."""
+
+    checkpoint: str
+    fresh_rows: dict[str, np.ndarray]
+    """For each table with a vocabulary, the sorted rows that new ids get."""
+    added: list[str]
+    """The features that it adds."""
+    drops_a_feature: bool
+
+
+_EVALUATION_ROWS = 4096
+"""The smallest batch, over all workers, in which held-out rows are scored."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Everything that is sent to a worker."""
+
+    origin: RunMetadata
+    prepared: Prepared
+    layout: Layout
+    finished: bool = False
+    update: Update | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.origin.job
+
+    @property
+    def order(self) -> Order:
+        """The reading order of the training rows."""
+        return training_order(self.job, self.prepared)
+
+    def reading(self, rank: int, world: int, steps: range) -> Reading:
+        shards = tuple(self.prepared.splits["train"].shards)
+        return Reading(shards, self.layout, self.order, rank, world, steps)
+
+    def held_out(
+        self, split: str, rank: int, world: int, max_rows: int | None = None
+    ) -> Iterator[Batch]:
+        """Held-out batches. The worker reads them itself, as Ray Data takes seconds to start."""
+        shards = self.prepared.splits[split].shards
+        turns = dealt(tuple(shards.values()), max_rows, rank, world)
+        share = -(-max(self.job.train.batch_size, _EVALUATION_ROWS) // world)
+        return read_turns(tuple(shards), self.layout, turns, share)
+
+
+def training_order(job: Job, prepared: Prepared) -> Order:
+    rows, train = tuple(prepared.splits["train"].shards.values()), job.train
+    return Order(rows, train.batch_size, train.seed, train.shuffle, train.shuffle_rows)

@@ -1,0 +1,49 @@
+"""Which failures of a worker lead to a restart."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ctrdist.errors import RunError, StoreError
+from ctrdist.launch.on_ray.worker import named_failures
+from ctrdist.launch.restarts import Lost
+from tests.ranks import on_ranks
+
+
+def failure_of(error):
+    with pytest.raises((RunError, StoreError)) as failure, named_failures("rank 3"):
+        raise error
+    return failure.value
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("CUDA error: no kernel image is available for execution on the device"),
+        RuntimeError("my own Connection to NCCL or gloo"),
+    ],
+)
+def test_a_cuda_error_keeps_its_traceback_and_ends_the_run(error):
+    failure = failure_of(error)
+    assert type(failure) is RunError and "in failure_of" in str(failure)
+
+
+def test_a_lost_peer_or_store_leads_to_a_restart():
+    assert isinstance(failure_of(dist.DistBackendError("NCCL: remote process exited")), Lost)
+    assert isinstance(failure_of(StoreError("can't read")), StoreError)
+
+
+def test_gloos_own_error_counts_as_a_lost_peer():
+    def lose_a_peer():
+        group = dist.new_group(backend="gloo")
+        dist.barrier()
+        if dist.get_rank():
+            dist.destroy_process_group(group)
+            return None
+        try:
+            dist.all_reduce(torch.ones(1), group=group)
+        except RuntimeError as error:
+            return type(failure_of(error)).__name__
+
+    assert on_ranks(2, lose_a_peer)[0] == "Lost"
