@@ -36,7 +36,7 @@ _BAG |= {"sort_ids", "printed_lists"}
 _KEYS = {
     "categorical": _IDS | {"missing"},
     "multi": _IDS | _BAG | {"missing"},
-    "numeric": {"scale", "buckets", "dim", "train_only", "missing"},
+    "numeric": {"scale", "buckets", "dim", "train_only", "missing", "decimal"},
     "cross": {"hash_size", "train_only"},
     "sequence": {"target", "beside", "max_length", "separator", "printed_lists", "missing"},
     "vector": {"length", "separator", "dim"},
@@ -75,6 +75,8 @@ class Feature(Section):
         Literal["log_squared"] | Annotated[int, pydantic.Field(ge=2, le=500)] | tuple[float, ...]
     ) | None = None
     """Bucketize the number into an id: by ⌊ln²x⌋, by N quantiles, or by a list of boundaries."""
+    decimal: Literal[","] | None = None
+    """With `","`, text such as `1.348,50` is the number 1348.5. By default the mark is a point."""
     separator: str = pydantic.Field(default="|", min_length=1)
     """The separator between the items of a list in a text cell."""
     value_separator: str | None = pydantic.Field(default=None, min_length=1)

@@ -21,6 +21,7 @@ from ctrdist.formats.parse import Raw
 
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "\\n")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+COMMA_NUMBER = r"^[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)([eE][+-]?\d+)?$"
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,20 @@ def numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
         cells.reject(huge, "is not a finite number")
         values = np.where(huge, np.nan, values)
     return values
+
+
+def comma_numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
+    """Like `numbers`, where text has a decimal comma and may have points between its thousands."""
+    markers = tuple(word.replace(",", ".") for word in missing)
+    if not (types.is_string(cells.array.type) or types.is_binary(cells.array.type)):
+        return numbers(cells, markers)
+    words = pc.ascii_lower(pc.ascii_trim_whitespace(printable(cells.array)))
+    absent = pc.is_in(words, pa.array([*NO_NUMBER, *(word.lower() for word in missing)]))
+    words = _booleans_as_digits(pc.if_else(absent, None, words))
+    wrong = pc.invert(pc.match_substring_regex(words, COMMA_NUMBER)).fill_null(False)
+    cells.reject(wrong.to_numpy(False), "is not a number, written as -1234,5 or -1.234,5")
+    digits = pc.replace_substring(pc.if_else(wrong, None, words), ".", "")
+    return numbers(cells.holding(pc.replace_substring(digits, ",", ".")), markers)
 
 
 def numbers_among(cells: Cells) -> np.ndarray:

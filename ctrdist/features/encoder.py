@@ -99,7 +99,8 @@ class Encoder:
         for field in self.fields:
             missing = self.markers[field.name]
             if field.feature.kind == "numeric":
-                values[field.name] = cells.numbers(cells.cells(raw, field.column), missing)
+                read = cells.comma_numbers if field.feature.decimal else cells.numbers
+                values[field.name] = read(cells.cells(raw, field.column), missing)
             elif field.feature.kind == "categorical":
                 values[field.name] = cells.keys(
                     cells.cells(raw, field.column), missing, field.counted

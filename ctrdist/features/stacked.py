@@ -82,6 +82,8 @@ class StackedEncoder:
         self._logs = np.array([field.feature.scale == "log" for field in self._scaled], bool)
 
     def encode(self, rows: Records, shared: Mapping[str, Any], count: int) -> Encoded:
+        if any(field.feature.decimal for field in self.fields):
+            raise Unusual
         keys, as_given = _read_stacks(self._key_stacks, rows, shared, count, self._keys)
         (x,) = _read_stacks(self._number_stacks, rows, shared, count, self._numbers)
         keyed = kernels.key_ids(keys, as_given, *self._vocabularies)

@@ -65,6 +65,7 @@ def migrated(job: Tree) -> Tree:
     job["train"]["accept"] = False
     for feature in job["features"].values():
         feature["dropped"] = False
+        feature["decimal"] = None
         has_markers = feature["kind"] not in ("cross", "vector")
         feature["missing"] = job["data"]["missing"] if has_markers else None
     if job["tables"]["initial_sum"] is None:

@@ -100,6 +100,17 @@ def test_numbers_reach_the_model_finite(tmp_path, scale, expected):
     assert encode(encoder, a=["-3", "3", "NaN", ""], b=[1] * 4)["x0"] == pytest.approx(expected)
 
 
+def test_a_decimal_comma_applies_to_text_and_not_to_typed_numbers(tmp_path):
+    feature = {"kind": "numeric", "decimal": ",", "scale": "none", "missing": "-1,5"}
+    encoder = Encoder(make_job(tmp_path, {"features": {"a": feature, "b": {"hash_size": 9}}}), {})
+    texts = ["1.348,50", " -0,25", "1.348", "7", "1,5e3", "-1,50", "NA"]
+    assert encode(encoder, a=texts, b=texts)["x0"] == [1348.5, -0.25, 1348, 7, 1500, 0, 0]
+    assert encode(encoder, a=[1.125, -1.5], b=[1, 1])["x0"] == [1.125, 0]
+    wrong = ["1.5", "1,348.50", "0.348", "1,2,3"]
+    encoder.read(raw := parse(Chunk("rows", pa.table({"a": wrong, "b": wrong})), ["a", "b"], ""))
+    assert [row.value for row in raw.bad] == wrong
+
+
 def test_a_bag_is_cut_at_its_limit_and_may_take_its_values_from_a_column(tmp_path):
     feature = {"kind": "multi", "hash_size": 99, "values": "w", "max_length": 2, "pooling": "mean"}
     encoder = Encoder(make_job(tmp_path, {"features": {"a": feature}}), {})
