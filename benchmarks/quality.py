@@ -13,7 +13,7 @@ from ctrdist.config import recipes
 from ctrdist.config.job import Resources
 from ctrdist.config.load import load_job
 from ctrdist.launch.on_ray.cluster import connected
-from ctrdist.metrics import by_task
+from ctrdist.metrics.reports import by_task
 from ctrdist.prepare.summary import aligned
 
 FRAPPE = "fm deepfm finalmlp dnn wide_deep ipnn opnn pnn dcnv2 dlrm fnn lr deepfm_sharded"

@@ -212,7 +212,9 @@ def _plan(plan: Any) -> str:
 
 
 def _metrics(found: dict[str, Any]) -> str:
-    names = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE"}
+    from ctrdist.analysis.wording import HEADLINE_METRICS
+
+    names = {m.name: m.title for m in HEADLINE_METRICS if m.higher_is_better is not None}
     figures = [
         f"{names[key]} " + (f"{value:.4f}" if value is not None else f"undefined ({why})")
         for key, value in found.items()

@@ -105,7 +105,7 @@ def poisoned(steps):
     def stream(reading):
         for step, batch in enumerate(read_ahead(reading)):
             bad = step in steps and reading.rank == reading.world - 1
-            yield batch._replace(labels=batch.labels * np.nan) if bad else batch
+            yield batch._replace(labels=batch.labels + np.inf) if bad else batch
 
     return stream
 

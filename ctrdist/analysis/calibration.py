@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from ctrdist.analysis.outcomes import outcomes
 from ctrdist.errors import JobError
 from ctrdist.export.format import Calibration
 from ctrdist.metrics.pending import task_weights
+from ctrdist.objectives.objective import Objective
 from ctrdist.score.predictor import Predictor
 
 _MAX_ITERATIONS = 200
@@ -15,45 +17,49 @@ _MAX_ITERATIONS = 200
 
 def fit_calibration(bundle: str, files: Sequence[str]) -> Calibration:
     predictor = Predictor(bundle, verify=False)
-    found, fitted = outcomes(predictor, files), []
-    weights = task_weights(predictor.job, found.labels, found.weights)
-    for task, objective in enumerate(predictor.job.all_tasks):
-        used = ~found.labels[:, task].isnan() & (found.weights > 0)
-        z, y, w = (
-            x.double().numpy()
-            for x in (found.logits[used, task], found.labels[used, task], weights[used, task])
+    rows = outcomes(predictor, files)
+    all_weights = task_weights(predictor.job, rows.labels, rows.weights)
+    calibration = []
+    for number, task in enumerate(predictor.job.all_tasks):
+        used = ~rows.labels[:, number].isnan() & (rows.weights > 0)
+        logits, labels, weights = (
+            matrix[used, number].double() for matrix in (rows.logits, rows.labels, all_weights)
         )
-        if len(np.unique(y)) < 2 or len(np.unique(z)) < 2:
+        if len(labels.unique()) < 2 or len(logits.unique()) < 2:
             raise JobError(
-                f"--calibrate: {files[0]} needs rows whose {objective.label!r} and scores vary"
+                f"--calibrate: {files[0]} needs rows whose {task.label!r} and scores vary"
             )
-        slope, offset = (
-            _platt(z, y, w / w.mean()) if objective.binary else np.polyfit(z, y, 1, w=w**0.5)
-        )
+        slope, offset = _best_line(task.objective, logits, labels, weights / weights.mean())
         if slope <= 0:
             raise JobError(
-                f"--calibrate: in {files[0]}, {objective.label!r} does not rise with the score, "
+                f"--calibrate: in {files[0]}, {task.label!r} does not rise with the score, "
                 "so no correction could keep the model's ranking"
             )
-        fitted.append((float(slope), float(offset)))
-    return fitted
+        calibration.append((slope, offset))
+    return calibration
 
 
-def _platt(z: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """Platt scaling, by Newton's method. Its smoothed labels keep the slope finite."""
-    positives, negatives = y @ w, (1 - y) @ w
-    y = y * (positives + 1) / (positives + 2) + (1 - y) / (negatives + 2)
-    x, theta = np.stack([z, np.ones_like(z)]), np.array([0, np.log(positives / negatives)])
+def _best_line(
+    objective: Objective, logits: Tensor, labels: Tensor, weights: Tensor
+) -> tuple[float, float]:
+    """The slope and offset with the least loss, by Newton's method. For clicks, Platt scaling."""
+    labels = objective.calibration_labels(labels, weights)
+    mean, deviation = logits.mean(), logits.std()
+    inputs = torch.stack([(logits - mean) / deviation, torch.ones_like(logits)])
+    mean_label = float(weights @ labels / weights.sum())
+    line = logits.new_tensor([0, objective.logit_of(mean_label)])
 
-    def loss(theta: np.ndarray) -> float:
-        return float(w @ (np.logaddexp(0, theta @ x) - y * (theta @ x)))
+    def loss(line: Tensor) -> float:
+        return float(weights @ objective.losses(line @ inputs, labels))
 
     for _ in range(_MAX_ITERATIONS):
-        p = np.exp(-np.logaddexp(0, -theta @ x))
-        step, now = np.linalg.lstsq(x * (w * p * (1 - p)) @ x.T, x @ (w * (p - y)))[0], loss(theta)
-        while loss(theta - step) > now:
+        gradient = inputs @ (weights * (objective.scores(line @ inputs) - labels))
+        hessian = inputs * (weights * objective.slopes(line @ inputs)) @ inputs.T
+        step, loss_now = hessian.pinverse() @ gradient, loss(line)
+        while loss(line - step) > loss_now:
             step /= 2
-        theta = theta - step
-        if np.abs(step).max() < 1e-8:
+        line = line - step
+        if step.abs().max() < 1e-9 * line.abs().max():
             break
-    return theta
+    slope = line[0] / deviation
+    return float(slope), float(line[1] - slope * mean)

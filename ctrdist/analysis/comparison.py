@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from ctrdist.analysis.outcomes import outcomes
-from ctrdist.analysis.wording import METRICS, evidence, is_clearly_worse, verdict
+from ctrdist.analysis.wording import evidence, is_clearly_worse, verdict
 from ctrdist.config.tasks import Task
 from ctrdist.errors import JobError
-from ctrdist.metrics import Metrics, interval
+from ctrdist.metrics.accumulator import TaskMetrics
+from ctrdist.metrics.intervals import interval
 from ctrdist.metrics.pending import task_weights
 from ctrdist.score.predictor import Predictor
 
 FEW_GROUPS = 30
 _ROUNDING = 1e-12
 """Two models with the same ranking get AUCs that differ by rounding, and no spread to hide it."""
-_JUDGED = {"binary": ("auc", "logloss"), "regression": ("rmse",)}
-"""The metrics on which B can be worse. The first is the main one."""
 
 
 def compare(
@@ -75,16 +74,16 @@ def _paired(
 ) -> dict[str, Any]:
     results, influences = [], []
     for own in logits:
-        (metrics := Metrics(objective.kind)).add(own, labels, weights)
+        (metrics := TaskMetrics(objective.objective)).add(own, labels, weights)
         results.append(metrics.result())
-        influences.append(metrics.influence(own, labels, weights))
+        influences.append(metrics.influences(own, labels, weights))
     found: dict[str, Any] = {"rows": len(labels)}
     if groups is not None:  # a row without a group is a group of its own
         keys, groups = np.unique(
             np.where(groups, groups, np.arange(len(groups))), return_inverse=True
         )
         found["groups"] = len(keys)
-    for name in (name for name in METRICS if name in results[0]):
+    for name in (metric.name for metric in objective.objective.metrics if metric.is_headline):
         a, b = (result[name] for result in results)
         found[name] = {"a": a, "b": b, "difference": None, "interval": None}
         if a is not None:
@@ -94,7 +93,7 @@ def _paired(
             if bounds and max(map(abs, bounds)) <= _ROUNDING * abs(a):
                 difference, bounds = 0.0, [0.0, 0.0]
             found[name] |= {"difference": difference, "interval": bounds}
-    return found | _judgement(found, _JUDGED[objective.kind], results[0].get("undefined", {}))
+    return found | _judgement(found, objective.objective.judged, results[0].get("undefined", {}))
 
 
 def _judgement(

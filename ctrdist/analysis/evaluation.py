@@ -9,13 +9,15 @@ import pyarrow.compute as pc
 import torch
 
 from ctrdist.analysis.labelled import Labelled, read_labelled
+from ctrdist.analysis.wording import HEADLINE_METRICS
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.layout import label_columns
 from ctrdist.formats.arrays import printable
 from ctrdist.formats.frames import Rows
-from ctrdist.metrics import JobMetrics, Metrics, by_task
+from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
+from ctrdist.metrics.reports import by_task
 from ctrdist.score.drift import Drift
 from ctrdist.score.predictor import Predictor
 
@@ -63,8 +65,10 @@ def evaluate_on(
     return found
 
 
-def _with_interval(metrics: Metrics) -> dict[str, Any]:
-    return metrics.result() | ({"auc_interval": metrics.auc_interval()} if metrics.binary else {})
+def _with_interval(metrics: TaskMetrics) -> dict[str, Any]:
+    return metrics.result() | (
+        {"auc_interval": metrics.auc_interval()} if metrics.objective.is_binary else {}
+    )
 
 
 def group_auc(rows: pa.Table, column: str, label: str = "label") -> dict[str, Any]:
@@ -161,8 +165,11 @@ def _importance(predictor: Predictor, rows: pa.Table) -> dict[str, dict[str, Any
 
 
 def _worsening(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    signs = {"auc": -1, "logloss": 1, "rmse": 1, "mae": 1}
-    found = {n: s * (after[n] - before[n]) for n, s in signs.items() if before.get(n) is not None}
+    found = {
+        metric.name: -metric.gain(after[metric.name] - before[metric.name])
+        for metric in HEADLINE_METRICS
+        if metric.higher_is_better is not None and before.get(metric.name) is not None
+    }
     tasks = {
         name: _worsening(own, after["tasks"][name]) for name, own in before.get("tasks", {}).items()
     }

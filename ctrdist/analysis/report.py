@@ -57,10 +57,14 @@ def _results(runs: Sequence[Run]) -> Iterator[str]:
         found: dict[str, Any] = {"Run": run.name, "Model": run.job.model.head or run.job.model.name}
         for split, title in _SPLITS.items():
             for number, (task, own) in enumerate(_named_tasks(run.result.get(split) or {}).items()):
-                for name in (name for name in METRICS if own.get(name) is not None):
+                for name in (
+                    m.name
+                    for m in METRICS.values()
+                    if own.get(m.name) is not None and (m.is_headline or m.name == run.job.metric)
+                ):
                     main = number == 0 and name == run.job.metric
-                    if name != "calibration":
-                        found[f"{title} {task}{METRICS[name]}"] = (
+                    if METRICS[name].higher_is_better is not None:
+                        found[f"{title} {task}{METRICS[name].title}"] = (
                             with_interval(run, split) if main else own[name]
                         )
             if len(set(sets[split].values())) > 1 and run.name in sets[split]:
@@ -100,7 +104,10 @@ def _updates(runs: Sequence[Run]) -> Iterator[str]:
     """Draws each chain once, from its newest run."""
     earlier = {record["run"] for run in runs for record in run.updates[:-1]}
     for run in (run for run in runs if run.updates and run.updates[-1]["run"] not in earlier):
-        records, name = [own for own in run.updates if "before" in own], METRICS[run.job.metric]
+        records, name = (
+            [own for own in run.updates if "before" in own],
+            METRICS[run.job.metric].title,
+        )
         numbers, series = range(1, len(records) + 1), {}
         for task in dict.fromkeys(task for own in records for task in _named_tasks(own["before"])):
             values = [
@@ -123,10 +130,10 @@ def _learning(runs: Sequence[Run]) -> Iterator[str]:
     yield chart("Training loss", "Rows trained", "Loss", _logged(runs, "loss"))
     keys = {("", run.job.metric): run.job.metric for run in runs}
     for later in (objective for run in runs for objective in run.job.all_tasks[1:]):
-        metric = "auc" if later.binary else "rmse"
+        metric = later.objective.metrics[0].name
         keys[f" of {later.name}", metric] = f"tasks.{later.name}.{metric}"
     for (task, metric), key in keys.items():
-        name = METRICS[metric]
+        name = METRICS[metric].title
         yield chart(f"Validation {name}{task}", "Rows trained", name, _logged(runs, f"valid.{key}"))
 
 
@@ -151,7 +158,9 @@ def _slices(runs: Sequence[Run]) -> Iterator[str]:
             slices = run.evaluation.get("slices", {}).get(column, [])
             names = [special.get(own["value"], own["value"]) for own in slices]
             series[run.name] = names, [own.get(metric) for own in slices]
-        yield chart(f"{METRICS[metric]} by {column}", column, METRICS[metric], series, bars=True)
+        yield chart(
+            f"{METRICS[metric].title} by {column}", column, METRICS[metric].title, series, bars=True
+        )
 
 
 def _importance(runs: Sequence[Run]) -> Iterator[str]:
@@ -164,7 +173,7 @@ def _importance(runs: Sequence[Run]) -> Iterator[str]:
     yield chart(
         "Importance of each field",
         "Shuffled field",
-        f"Worsening of {METRICS[metric]}",
+        f"Worsening of {METRICS[metric].title}",
         series,
         bars=True,
     )

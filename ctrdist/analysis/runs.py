@@ -17,7 +17,7 @@ from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
 from ctrdist.config.load import check_job
 from ctrdist.errors import Damaged, JobError
-from ctrdist.metrics import interval
+from ctrdist.metrics.intervals import interval
 from ctrdist.stored.history import read_lines, read_updates
 from ctrdist.stored.run_folder import RunFolder
 
@@ -113,8 +113,12 @@ def _ranking(runs: Sequence[Run]) -> list[str]:
             _ADVICE,
             *left_out,
         ]
-    best, *others = sorted(scored, key=lambda run: run.value("valid") or 0, reverse=metric == "auc")
-    figure = f"validation {METRICS[metric]} of {with_interval(best, 'valid')}"
+    best, *others = sorted(
+        scored,
+        key=lambda run: run.value("valid") or 0,
+        reverse=bool(METRICS[metric].higher_is_better),
+    )
+    figure = f"validation {METRICS[metric].title} of {with_interval(best, 'valid')}"
     if not others:
         before = [_freshness(best)] if best.result.get("before") else []
         return [f"{best.name} has a {figure}.", *before, *left_out]
@@ -139,6 +143,6 @@ def _paired(a: Run, b: Run, metric: str) -> tuple[bool, str]:
 
 
 def _freshness(run: Run) -> str:
-    value, name = run.result["before"][run.job.metric], METRICS[run.job.metric]
+    value, name = run.result["before"][run.job.metric], METRICS[run.job.metric].title
     figure = "undefined" if value is None else f"{value:.4f}"
     return f"Before {run.name} trained on its new rows, the model's {name} on them was {figure}."

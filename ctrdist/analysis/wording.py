@@ -3,26 +3,22 @@
 import math
 from collections.abc import Sequence
 
-METRICS = {
-    "auc": "AUC",
-    "logloss": "log loss",
-    "calibration": "calibration",
-    "rmse": "RMSE",
-    "mae": "MAE",
-}
+from ctrdist.objectives.objective import all_metrics
+
+METRICS = all_metrics()
+HEADLINE_METRICS = [metric for metric in METRICS.values() if metric.is_headline]
 
 
 def is_clearly_worse(metric: str, interval: Sequence[float]) -> bool:
     """Whether b is, by the interval of b's value minus a's."""
-    low, high = interval
-    return high < 0 if metric == "auc" else low > 0
+    return all(METRICS[metric].gain(end) < 0 for end in interval)
 
 
 def verdict(a: str, b: str, metric: str, difference: float, interval: Sequence[float]) -> str:
     """`difference` is b's value minus a's. The sentence has no full stop."""
     low, high = interval
     if low == high == 0:
-        return f"{a} and {b} have the same {METRICS[metric]} on these rows"
+        return f"{a} and {b} have the same {METRICS[metric].title} on these rows"
     if low <= 0 <= high:
         standing = "not clearly better or worse"
     else:
@@ -31,7 +27,7 @@ def verdict(a: str, b: str, metric: str, difference: float, interval: Sequence[f
 
 
 def evidence(metric: str, difference: float, interval: Sequence[float]) -> str:
-    name, (low, high) = METRICS[metric], interval
+    name, (low, high) = METRICS[metric].title, interval
     if low == high == 0:
         return f"its {name} is the same"
     digits = max(4, 1 - math.floor(math.log10(max(-low, high))))

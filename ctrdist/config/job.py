@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -18,13 +18,14 @@ from ctrdist.config.features import Feature, check_fields, fields_of
 from ctrdist.config.legacy import LegacyRule
 from ctrdist.config.model import MULTI_TASK, Model
 from ctrdist.config.section import Affects, Place, Section
-from ctrdist.config.tasks import ObjectiveName, Task, TaskName, TaskSettings, tasks_of
+from ctrdist.config.tasks import OBJECTIVES, Task, TaskName, TaskSettings, tasks_of
 from ctrdist.config.training import Tables, Train, Validation
 from ctrdist.config.tune import Tune
 from ctrdist.errors import suggestion
 from ctrdist.stored.run_folder import RunFolder
 
-_METRICS = {"binary": ("auc", "logloss"), "regression": ("rmse", "mae")}
+if TYPE_CHECKING:
+    from ctrdist.metrics.metric import Metric
 
 
 class Checkpoints(Section):
@@ -113,8 +114,8 @@ class Job(Section):
 
     run_dir: Annotated[Place, Affects.FILES]
     """A folder or an `s3://` URI for everything that the run writes."""
-    task: ObjectiveName = "binary"
-    """Predict the probability of a click, or a number."""
+    task: Annotated[str, OBJECTIVES] = "binary"
+    """The [objective](models.md#objectives): what kind of thing the label is."""
     data: Data
     features: dict[str, Feature] = Field(min_length=1)
     tasks: dict[TaskName, TaskSettings] = Field(default_factory=dict)
@@ -171,10 +172,15 @@ class Job(Section):
         for label in (objective.label for objective in self.all_tasks):
             if any(field.column.casefold() == label.casefold() for field in fields):
                 raise ValueError(f"features: {label!r} is the label, so it can't be a field")
-        if self.metric not in _METRICS[kind := self.all_tasks[0].kind]:
-            raise ValueError(f"validation.metric: a {kind} task has no {self.metric}")
-        if self.task == "regression" and (self.data.positive or self.data.keep_negatives < 1):
-            raise ValueError("data.positive and data.keep_negatives don't apply to regression")
+        first = self.all_tasks[0]
+        choices = [m.name for m in first.objective.metrics if m.higher_is_better is not None]
+        if self.metric not in choices:
+            raise ValueError(
+                f"validation.metric: a {first.kind} task has no {self.metric} to choose by; "
+                f"{suggestion(self.metric, choices)}"
+            )
+        if not first.binary and (self.data.positive or self.data.keep_negatives < 1):
+            raise ValueError(f"data.positive and data.keep_negatives don't apply to {first.kind}")
         starts = {
             "model.init_from": self.model.init_from,
             "train.warm_start": self.train.warm_start,
@@ -190,14 +196,28 @@ class Job(Section):
 
     @property
     def metric(self) -> str:
-        """The first task's metric, which decides what "best" means."""
-        return self.validation.metric or _METRICS[self.all_tasks[0].kind][0]
+        """The name of the first task's metric that decides what "best" means."""
+        return self.validation.metric or self.all_tasks[0].objective.metrics[0].name
+
+    @property
+    def deciding_metric(self) -> "Metric":
+        return self.all_tasks[0].objective.metric(self.metric)
 
     @property
     def all_tasks(self) -> tuple[Task, ...]:
-        data = self.data
-        only = Task(data.label, data.label, self.task, data.positive, data.negative, "data")
-        return tasks_of(self.tasks) or (only,)
+        """A job without `tasks` has one task, which `task` and `data` describe."""
+        if self.tasks:
+            return tasks_of(self.tasks)
+        only = Task(
+            name=self.data.label,
+            label=self.data.label,
+            kind=self.task,
+            positive=self.data.positive,
+            negative=self.data.negative,
+            key="data",
+            needs_every_label=True,
+        )
+        return (only,)
 
     @property
     def score_names(self) -> list[str]:

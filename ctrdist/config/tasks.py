@@ -1,15 +1,26 @@
 """The `tasks` section: several labels to predict at once."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from ctrdist.config.parts import Parts
 from ctrdist.config.section import Affects, Section, Texts
 from ctrdist.errors import suggestion
 
-ObjectiveName = Literal["binary", "regression"]
+if TYPE_CHECKING:
+    from ctrdist.objectives.objective import Objective
+
+OBJECTIVES: Parts[type["Objective"]] = Parts(
+    "ctrdist.objectives",
+    {
+        "binary": "binary:Binary",
+        "regression": "regression:Regression",
+    },
+)
 TaskName = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -18,8 +29,8 @@ class TaskSettings(Section):
 
     label: str | None = None
     """The column to predict; by default the task's name. A row may leave it empty."""
-    kind: Annotated[ObjectiveName, Affects.ROWS | Affects.MODEL] = "binary"
-    """Predict a probability, or a number."""
+    kind: Annotated[str, OBJECTIVES, Affects.ROWS | Affects.MODEL] = "binary"
+    """The task's objective, as `task`."""
     weight: Annotated[PositiveFloat, Affects.TRAINING] = 1
     """The factor on this task's loss."""
     after: Annotated[str | None, Affects.ROWS | Affects.MODEL] = None
@@ -31,8 +42,8 @@ class TaskSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kind == "regression" and (self.after or self.positive):
-            raise ValueError("`after` and `positive` don't apply to regression")
+        if (self.after or self.positive) and not OBJECTIVES[self.kind].is_binary:
+            raise ValueError(f"`after` and `positive` don't apply to {self.kind}")
         if self.negative and not self.positive:
             raise ValueError("`negative` needs `positive`")
         return self
@@ -40,34 +51,55 @@ class TaskSettings(Section):
 
 @dataclass(frozen=True)
 class Task:
-    """One output of the model: a task, or the one label of a job that has no `tasks`."""
+    """One output of the model: an entry of `tasks`, or the one label of a job that has none."""
 
     name: str
     label: str
-    kind: ObjectiveName
+    kind: str
+    """The name of its objective."""
     positive: tuple[str, ...] | None
     negative: tuple[str, ...] | None
     key: str
     """The section of the job that holds its settings, for messages."""
+    needs_every_label: bool = False
+    """Whether a row without its label is a bad row."""
     weight: float = 1
     after: int | None = None
-    """The number of the objective that it is conditional on."""
+    """The number of the task that it is conditional on."""
+
+    @property
+    def objective(self) -> "Objective":
+        return _objective(self.kind)
 
     @property
     def binary(self) -> bool:
-        return self.kind == "binary"
+        return self.objective.is_binary
 
 
-def tasks_of(tasks: Mapping[str, TaskSettings]) -> tuple[Task, ...]:
-    found: list[Task] = []
-    for name, task in tasks.items():
-        earlier = {other.name: number for number, other in enumerate(found) if other.binary}
+@functools.cache
+def _objective(kind: str) -> "Objective":
+    return OBJECTIVES[kind]()
+
+
+def tasks_of(settings: Mapping[str, TaskSettings]) -> tuple[Task, ...]:
+    tasks: list[Task] = []
+    for name, task in settings.items():
+        earlier = {other.name: number for number, other in enumerate(tasks) if other.binary}
         if task.after and task.after not in earlier:
             raise ValueError(
                 f"{name!r} comes after {task.after!r}, which is no binary task listed before it; "
                 f"{suggestion(task.after, earlier)}"
             )
-        reading = task.label or name, task.kind, task.positive, task.negative
-        after = earlier[task.after] if task.after else None
-        found.append(Task(name, *reading, f"tasks.{name}", task.weight, after))
-    return tuple(found)
+        tasks.append(
+            Task(
+                name=name,
+                label=task.label or name,
+                kind=task.kind,
+                positive=task.positive,
+                negative=task.negative,
+                key=f"tasks.{name}",
+                weight=task.weight,
+                after=earlier[task.after] if task.after else None,
+            )
+        )
+    return tuple(tasks)

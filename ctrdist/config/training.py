@@ -113,8 +113,8 @@ class Validation(Section):
     """Validate every N steps, as well as at the end of each epoch."""
     max_rows: PositiveInt | None = None
     """Validate on at most N rows during training. The final metrics use all rows."""
-    metric: Literal["auc", "logloss", "rmse", "mae"] | None = None
-    """The metric that picks the best checkpoint. By default `auc`, or `rmse` for regression."""
+    metric: str | None = None
+    """The [metric](models.md#metrics) that picks the best checkpoint. By default the first."""
     patience: Annotated[PositiveInt | None, Affects.EXECUTION] = None
     """Stop early after N validations without improvement. Without `train.epochs`, it may be 2."""
     plateau_factor: float = Field(default=1, gt=0, le=1)

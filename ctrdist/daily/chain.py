@@ -17,7 +17,7 @@ from ctrdist.daily.measures import Observations
 from ctrdist.daily.source import run_of, source_of
 from ctrdist.errors import JobError
 from ctrdist.features.vocabulary import Vocabulary, tables_in
-from ctrdist.metrics import by_task
+from ctrdist.metrics.reports import by_task
 from ctrdist.prepare.preparation import Preparation
 from ctrdist.prepare.profile import Profile
 from ctrdist.prepare.shards import BEFORE, Prepared, shares_in

@@ -10,15 +10,12 @@ from ctrdist.analysis.wording import METRICS
 from ctrdist.config.job import Job
 from ctrdist.daily.limits import REMEMBERED_DAYS, Bounds, Observation, Past, limits_of
 from ctrdist.daily.measures import MEASURES, Observations
-from ctrdist.metrics import by_task
+from ctrdist.metrics.reports import by_task
 
 Record = dict[str, Any]
 """One run's entry in `updates.json`."""
 
 STANDARD_ERRORS = 3
-_TOLERATED_AUC, _TOLERATED_LOSS = 0.003, 0.01
-"""With enough rows any difference is clear, so a new model may be worse by this much: in AUC, and
-as a fraction of its log loss or RMSE."""
 
 
 class Finding(NamedTuple):
@@ -67,21 +64,17 @@ def of_new_model(job: Job, old: dict[str, Any], new: dict[str, Any]) -> list[Fin
     findings = []
     for task, objective in enumerate(job.all_tasks):
         before, after = (by_task(model["metrics"])[task] for model in (old, new))
-        for metric in ("auc", "logloss", "rmse"):
+        for metric in objective.objective.judged:
             if before.get(metric) is None or after.get(metric) is None:
                 continue
             differences = np.subtract(*(model["influences"][task][metric] for model in (new, old)))
             error = math.sqrt(np.square(differences).sum())
-            if metric == "auc":
-                worsening, tolerated = before[metric] - after[metric], _TOLERATED_AUC
-            else:
-                worsening, tolerated = (
-                    after[metric] - before[metric],
-                    _TOLERATED_LOSS * before[metric],
-                )
+            worsening = METRICS[metric].gain(before[metric] - after[metric])
+            tolerated = METRICS[metric].tolerance(before[metric])
             if worsening > max(STANDARD_ERRORS * error, tolerated):
                 text = (
-                    f"on {after['rows']:,} held-out rows, the new model's {METRICS[metric]} for "
+                    f"on {after['rows']:,} held-out rows, the new model's "
+ f"{METRICS[metric].title} for "
                     f"{objective.label!r} is {after[metric]:.4f} and the earlier one's "
                     f"{before[metric]:.4f}, with a standard error of {error:.4f}"
                 )

@@ -11,7 +11,7 @@ from ctrdist.config.tasks import Task
 from ctrdist.daily.limits import Observation
 from ctrdist.daily.measures import Observations
 from ctrdist.features.shares import Shares
-from ctrdist.metrics import by_task
+from ctrdist.metrics.reports import by_task
 from ctrdist.prepare.profile import Profile
 from ctrdist.prepare.row_sample import Estimate
 

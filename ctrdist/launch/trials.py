@@ -45,8 +45,8 @@ def write_record(job: Job, trial: int, validations: list[float | None], ended: s
 
 def score(job: Job, validations: list[float | None]) -> float:
     """The best validation metric so far, signed so that higher is better."""
-    sign = 1 if job.metric == "auc" else -1
-    return max((sign * value for value in validations if value is not None), default=-math.inf)
+    gains = (job.deciding_metric.gain(value) for value in validations if value is not None)
+    return max(gains, default=-math.inf)
 
 
 def conclude(job: Job) -> list[Record]:

@@ -14,15 +14,13 @@ from ctrdist.config.job import Job
 from ctrdist.config.tasks import Task
 
 
-def with_expected_labels(
-    objectives: Sequence[Task], labels: Tensor, separate_logits: Tensor
-) -> Tensor:
+def with_expected_labels(tasks: Sequence[Task], labels: Tensor, separate_logits: Tensor) -> Tensor:
     """[batch, tasks] twice → [batch, tasks]: the E step of expectation-maximisation."""
     filled: list[Tensor] = []
-    columns = zip(objectives, labels.unbind(1), separate_logits.detach().unbind(1), strict=True)
-    for objective, label, conditional in columns:
-        if objective.after is not None:
-            expected = filled[objective.after] * conditional.sigmoid()
+    columns = zip(tasks, labels.unbind(1), separate_logits.detach().unbind(1), strict=True)
+    for task, label, conditional in columns:
+        if task.after is not None:
+            expected = filled[task.after] * conditional.sigmoid()
             label = torch.where(label.isnan(), expected, label)
         filled.append(label)
     return torch.stack(filled, 1)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.layout import CROSSES, TRAIN_ONLY, Layout
 from ctrdist.model.heads import head_class, what_it_reads
-from ctrdist.model.inputs import Groups, Inputs
+from ctrdist.model.inputs import Groups, Inputs, Pooled
 from ctrdist.model.positions import Positions
 from ctrdist.model.usual_offset import newton_sums
 
@@ -26,28 +25,35 @@ class Network(nn.Module):
     ) -> None:
         """`label_mean` is that of each task, or one for all. The scores start at it."""
         super().__init__()
-        head, self.tasks = head_class(job.model), job.all_tasks
-        reads, tasks = what_it_reads(job.model), len(self.tasks)
+        self.tasks = job.all_tasks
+        self.objectives = [task.objective for task in self.tasks]
         self.correction = math.log(job.data.keep_negatives)
+        self._is_funnel = any(task.after is not None for task in self.tasks)
+        self._scores_alike = not self._is_funnel and len(set(self.objectives)) == 1
+        head, task_count = head_class(job.model), len(self.tasks)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(job.train.seed)
-            self.inputs = Inputs(job, layout, reads, getattr(head, "any_widths", False))
-            self.dim, weights = self.inputs.dim, self.inputs.weights
-            self.numeric_rows = nn.Parameter(
-                torch.randn(self.inputs.shape.numeric, self.dim + weights) * job.model.init_std
-            )
+            any_widths = getattr(head, "any_widths", False)
+            self.inputs = Inputs(job, layout, what_it_reads(job.model), any_widths)
+            self.dim = self.inputs.dim
+            numeric_shape = self.inputs.shape.numeric, self.dim + self.inputs.weights
+            self.numeric_rows = nn.Parameter(torch.randn(numeric_shape) * job.model.init_std)
             self.head = head(job.model, self.inputs.shape)
-        self.group_widths = {CROSSES: tasks, TRAIN_ONLY: tasks} | {
-            layout.lookups[i].group: dim + weights for i, dim in self.inputs.lookups.items()
+        self.group_widths = {CROSSES: task_count, TRAIN_ONLY: task_count} | {
+            layout.lookups[i].group: dim + self.inputs.weights
+            for i, dim in self.inputs.lookups.items()
         }
         self.widths = {lookup.table: self.group_widths[lookup.group] for lookup in layout.lookups}
         """The width of each table's rows."""
-        means = label_mean if isinstance(label_mean, Sequence) else [label_mean] * tasks
-        self.label_moments = _label_moments(job, self.head, means, label_deviation or [1] * tasks)
-        """[2, tasks]: a regression's score is mean + deviation · the head's output, so that the
-        label's unit changes nothing. None if no task needs that."""
-        self.bias = nn.Parameter(torch.tensor([self._first_bias(t, means) for t in range(tasks)]))
-        self.usual_offset = nn.Buffer(torch.zeros(tasks)) if TRAIN_ONLY in layout.groups else None
+        means = label_mean if isinstance(label_mean, Sequence) else [label_mean] * task_count
+        deviations = label_deviation or [1] * task_count
+        self.label_moments = _label_moments(job, self.head, means, deviations)
+        """[2, tasks]: a linear objective's logit is mean + deviation · the head's output, so that
+        the label's unit changes nothing. None if no task needs that."""
+        biases = [self._first_bias(task, means) for task in range(task_count)]
+        self.bias = nn.Parameter(torch.tensor(biases))
+        has_train_only = TRAIN_ONLY in layout.groups
+        self.usual_offset = nn.Buffer(torch.zeros(task_count)) if has_train_only else None
         """What scoring adds in place of the `train_only` features. The trainer estimates it."""
         self.calibration: Tensor | None = None
         """[2, tasks]: the slope and offset of a calibrated bundle's logits."""
@@ -55,25 +61,25 @@ class Network(nn.Module):
     def forward(
         self, dense_features: Tensor, vectors: Groups, positions: Sequence[Positions] = ()
     ) -> Tensor:
-        """[batch, dense width] and the looked-up groups → [batch, tasks]
+        """[batch, dense width], the looked-up groups and each history's positions → [batch, tasks]
 
-        Without `positions`, any histories must have been through `inputs.pool_histories`. Outside
-        training, logits are corrected for the down-sampling of negatives.
+        Outside training, logits are corrected for the down-sampling of negatives.
         """
-        vectors = self.inputs.pool_histories(vectors, positions) if positions else vectors
-        logits = self.joint(self.separate_logits(dense_features, vectors))
+        pooled = self.inputs.pool_histories(vectors, positions)
+        logits = self.joint(self.separate_logits(dense_features, pooled))
         if self.calibration is None:
             return logits
-        return logits * self.calibration[0] + self.calibration[1]
+        slope, offset = self.calibration.unbind()
+        return logits * slope + offset
 
-    def separate_logits(self, dense_features: Tensor, vectors: Groups) -> Tensor:
+    def separate_logits(self, dense_features: Tensor, pooled: Pooled) -> Tensor:
         """[batch, tasks], in which a task with `after` is still conditional on the earlier one."""
-        logits = self.head(self.inputs(dense_features, vectors, self.numeric_rows)).float()
+        logits = self.head(self.inputs(dense_features, pooled, self.numeric_rows)).float()
         logits = self._by_task(logits, dense_features.shape[0], "forward")
-        if CROSSES in vectors:
-            logits = logits + vectors[CROSSES][:, :, : len(self.bias)].sum(1)
+        if CROSSES in pooled.groups:
+            logits = logits + self._summed_weights(pooled, CROSSES)
         if self.usual_offset is not None and self.training:
-            logits = logits + self._offsets(vectors)
+            logits = logits + self._summed_weights(pooled, TRAIN_ONLY)
         elif self.usual_offset is not None:
             logits = logits + self.usual_offset
         logits = logits + (self.bias if self.training else self.bias + self.correction)
@@ -83,7 +89,7 @@ class Network(nn.Module):
         return mean + deviation * logits
 
     def usual_offset_sums(
-        self, separate_logits: Tensor, vectors: Groups, labels: Tensor, weights: Tensor | None
+        self, separate_logits: Tensor, pooled: Pooled, labels: Tensor, weights: Tensor | None
     ) -> Tensor | None:
         """[2, tasks]: what a training batch says of `usual_offset`, if the model has one."""
         if self.usual_offset is None:
@@ -91,57 +97,57 @@ class Network(nn.Module):
         counted = (~labels.isnan()).float()
         if weights is not None:
             counted = counted * weights[:, None]
-        shifts = self.usual_offset - self._offsets(vectors).detach()
+        shifts = self.usual_offset - self._summed_weights(pooled, TRAIN_ONLY).detach()
         keep = math.exp(self.correction)
-        return newton_sums(self.tasks, separate_logits.detach(), shifts, counted, keep)
+        logits = separate_logits.detach()
+        return newton_sums(self.tasks, self.objectives, logits, shifts, counted, keep)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """[batch, tasks] twice → [batch, tasks]: the head's own `task_losses`, or the usual."""
-        if own := getattr(self.head, "task_losses", None):
-            return self._by_task(own(logits, labels), len(logits), "task_losses")
+        """[batch, tasks] twice → [batch, tasks]: the head's `task_losses`, or the objectives'."""
+        if task_losses := getattr(self.head, "task_losses", None):
+            return self._by_task(task_losses(logits, labels), len(logits), "task_losses")
         if self.label_moments is not None:
             _, deviation = self.label_moments.unbind()
             logits, labels = logits / deviation, labels / deviation
-        kinds = (binary_cross_entropy_with_logits if o.binary else mse_loss for o in self.tasks)
-        columns = zip(kinds, logits.unbind(1), labels.unbind(1), strict=True)
-        return torch.stack([loss(z, y, reduction="none") for loss, z, y in columns], 1)
+        columns = zip(self.objectives, logits.unbind(1), labels.unbind(1), strict=True)
+        return torch.stack([objective.losses(z, y) for objective, z, y in columns], 1)
 
     def scores(self, logits: Tensor) -> Tensor:
         """[batch, tasks] → [batch, tasks]"""
-        if all(objective.binary and objective.after is None for objective in self.tasks):
-            return logits.sigmoid()
+        if self._scores_alike:
+            return self.objectives[0].scores(logits)
         scores: list[Tensor] = []
-        for objective, z in zip(self.tasks, logits.unbind(1), strict=True):
-            score = z.sigmoid() if objective.binary else z
-            # It can't exceed the earlier task's score, except by rounding.
-            scores.append(
-                score if objective.after is None else score.minimum(scores[objective.after])
-            )
+        for task, objective, z in zip(self.tasks, self.objectives, logits.unbind(1), strict=True):
+            score = objective.scores(z)
+            if task.after is not None:  # only rounding could take it past the earlier task's
+                score = score.minimum(scores[task.after])
+            scores.append(score)
         return torch.stack(scores, 1)
 
     def joint(self, logits: Tensor) -> Tensor:
         """A task with `after` gets the logit of σ(a)·σ(b), as in ESMM (Ma et al., 2018)."""
-        if all(objective.after is None for objective in self.tasks):
+        if not self._is_funnel:
             return logits
         joint: list[Tensor] = []
-        for objective, b in zip(self.tasks, logits.unbind(1), strict=True):
-            if objective.after is not None:
-                terms = torch.stack([a := joint[objective.after], b, a + b])
-                b = -(-terms).logsumexp(0)
-            joint.append(b)
+        for task, b in zip(self.tasks, logits.unbind(1), strict=True):
+            if task.after is None:
+                joint.append(b)
+            else:
+                a = joint[task.after]
+                joint.append(-(-torch.stack([a, b, a + b])).logsumexp(0))
         return torch.stack(joint, 1)
 
-    def _offsets(self, vectors: Groups) -> Tensor:
-        """[batch, tasks]: what each row's `train_only` features add to its logits."""
-        return vectors[TRAIN_ONLY][:, :, : len(self.bias)].sum(1)
+    def _summed_weights(self, pooled: Pooled, group: str) -> Tensor:
+        """[batch, tasks]: what a group of first-order weights adds to each row's logits."""
+        return pooled.groups[group][:, :, : len(self.tasks)].sum(1)
 
-    def _first_bias(self, task: int, means: Sequence[float]) -> float:
-        objective, rate = self.tasks[task], means[task]
-        if not objective.binary:
-            return rate if self.label_moments is None else 0.0
-        rate /= 1 if objective.after is None else means[objective.after] or 1
-        rate = min(max(rate, 1e-6), 1 - 1e-6)
-        return math.log(rate / (1 - rate))
+    def _first_bias(self, number: int, means: Sequence[float]) -> float:
+        task, mean = self.tasks[number], means[number]
+        if task.objective.is_linear and self.label_moments is not None:
+            return 0.0
+        if task.after is not None:
+            mean /= means[task.after] or 1
+        return task.objective.logit_of(mean)
 
     def _by_task(self, values: Tensor, rows: int, method: str) -> Tensor:
         tasks = len(self.tasks)
@@ -157,9 +163,11 @@ def _label_moments(
     job: Job, head: nn.Module, means: Sequence[float], deviations: Sequence[float]
 ) -> Tensor | None:
     """A head with its own loss decides for itself what its outputs mean."""
-    is_binary = [objective.binary for objective in job.all_tasks]
-    if all(is_binary) or hasattr(head, "task_losses") or "label_units" in job.legacy:
+    is_linear = [task.objective.is_linear for task in job.all_tasks]
+    if not any(is_linear) or hasattr(head, "task_losses") or "label_units" in job.legacy:
         return None
-    each = zip(is_binary, means, deviations, strict=True)
-    moments = [(0, 1) if binary else (mean, deviation) for binary, mean, deviation in each]
+    moments = [
+        (mean, deviation) if linear else (0, 1)
+        for linear, mean, deviation in zip(is_linear, means, deviations, strict=True)
+    ]
     return nn.Buffer(torch.tensor(moments, dtype=torch.float32).T.contiguous())

@@ -12,16 +12,22 @@ import torch
 from torch import Tensor
 
 from ctrdist.config.tasks import Task
+from ctrdist.objectives.objective import Objective
 
 _FULL_STEPS = 10
 """After this many steps the damping grows, so that the estimate rests on the run's last tenth."""
 _LEAST_STEP_SIZE = 0.02
 _LARGEST_CHANGE = 1.0
-"""In a binary task's logit. Newton's step overshoots where the sigmoid is flat."""
+"""In a logit. Newton's step overshoots where the score is flat, as a sigmoid's is at its ends."""
 
 
 def newton_sums(
-    objectives: Sequence[Task], logits: Tensor, shifts: Tensor, weights: Tensor, keep: float
+    tasks: Sequence[Task],
+    objectives: Sequence[Objective],
+    logits: Tensor,
+    shifts: Tensor,
+    weights: Tensor,
+    keep: float,
 ) -> Tensor:
     """[batch, tasks] three times → [2, tasks]: by how much the scores with the usual offset fall
     short, and their slope in that offset.
@@ -36,14 +42,15 @@ def newton_sums(
     targets: list[Tensor] = []
     scores: list[Tensor] = []
     slopes: list[Tensor] = []
-    for objective, logit, shift in zip(objectives, logits.unbind(1), shifts.unbind(1), strict=True):
-        if objective.binary:
-            target, score = logit.sigmoid(), (logit + shift).sigmoid()
-            if objective.after is not None:
-                target, score = target * targets[objective.after], score * scores[objective.after]
-            slope = score * (-logit - shift).sigmoid()
-        else:  # the rest of the score is the same on both sides
-            target, score, slope = torch.zeros_like(shift), shift, torch.ones_like(shift)
+    columns = zip(tasks, objectives, logits.unbind(1), shifts.unbind(1), strict=True)
+    for task, objective, logit, shift in columns:
+        if objective.is_linear:  # the logit is the same on both sides, and may dwarf the shift
+            logit = torch.zeros_like(logit)
+        target, score = objective.scores(logit), objective.scores(logit + shift)
+        slope = objective.slopes(logit + shift)
+        if task.after is not None:
+            target = target * targets[task.after]
+            score, slope = score * scores[task.after], slope * scores[task.after]
         targets.append(target)
         scores.append(score)
         slopes.append(slope)
@@ -51,9 +58,11 @@ def newton_sums(
     return (torch.stack([shortfalls, torch.stack(slopes, 1)]) * weights).sum(1)
 
 
-def largest_changes(objectives: Sequence[Task]) -> Tensor:
+def largest_changes(tasks: Sequence[Task]) -> Tensor:
     """[tasks]: how far one step may move the offset."""
-    return torch.tensor([_LARGEST_CHANGE if task.binary else math.inf for task in objectives])
+    return torch.tensor(
+        [math.inf if task.objective.is_linear else _LARGEST_CHANGE for task in tasks]
+    )
 
 
 def change(sums: Tensor, largest: Tensor, step: int, batch_share: float) -> Tensor:

@@ -1,17 +1,12 @@
-"""Labelled rows: their features, labels and weights, and the split that each falls in."""
+"""Labelled rows: their features, labels and weights."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from ctrdist.config.job import Job
-from ctrdist.config.markers import Markers, flag_markers, number_markers
-from ctrdist.config.tasks import Task
 from ctrdist.features import cells
 from ctrdist.features.encoder import Encoder, Values
 from ctrdist.formats.parse import Raw
-from ctrdist.objectives.binary import binary_labels
-from ctrdist.prepare.labels import if_empty_is_negative
 
 
 @dataclass(frozen=True)
@@ -29,31 +24,26 @@ class Examples:
 
 
 def read_examples(raw: Raw, encoder: Encoder) -> Examples:
-    job, data = encoder.job, encoder.job.data
-    labels, negatives, weights = list[np.ndarray](), [], None
-    for objective in job.all_tasks:
-        column, missing = cells.cells(raw, objective.label), label_markers(job, objective)
-        if objective.binary:
-            own = binary_labels(column, objective, missing, "whole_labels" not in job.legacy)
-            negatives += [(objective.label, value) for value in (0, -1) if (own == value).any()]
-            own, problem = own.clip(0, 1), f"is not a label. {if_empty_is_negative(objective)}"
-        else:
-            own, problem = cells.numbers(column, missing), "is not a number, which a label must be"
-        if not job.tasks:
-            column.reject(np.isnan(own), problem)
-        if objective.after is not None:  # the label says whether both happened
-            ruled_out = labels[objective.after] == 0
+    job = encoder.job
+    labels: list[np.ndarray] = []
+    negatives = []
+    for task in job.all_tasks:
+        column = cells.cells(raw, task.label)
+        values, spellings = task.objective.read_labels(column, task, job)
+        negatives += [(task.label, spelling) for spelling in spellings]
+        if task.needs_every_label:
+            column.reject(np.isnan(values), task.objective.problem_of_no_label(task))
+        if task.after is not None:  # the label says whether both happened
+            ruled_out = labels[task.after] == 0
             if "dropped_pending" in job.legacy:
-                ruled_out &= ~np.isnan(own)
-            own = np.where(ruled_out, 0, own)
-        labels.append(own)
-    if data.weight:
-        weights = cells.numbers(cells.cells(raw, data.weight)).astype(np.float32)
-        raw.reject(~(weights >= 0), data.weight, "is not a weight, which must be 0 or more")
+                ruled_out &= ~np.isnan(values)
+            values = np.where(ruled_out, 0, values)
+        labels.append(values)
+    weights = _weights(raw, job.data.weight) if job.data.weight else None
     return Examples(raw, encoder.read(raw), np.array(labels, np.float32), weights, negatives)
 
 
-def label_markers(job: Job, objective: Task) -> Markers:
-    if "marked_labels" in job.legacy:
-        return job.data.missing
-    return flag_markers(job) if objective.binary else number_markers(job)
+def _weights(raw: Raw, column: str) -> np.ndarray:
+    weights = cells.numbers(cells.cells(raw, column)).astype(np.float32)
+    raw.reject(~(weights >= 0), column, "is not a weight, which must be 0 or more")
+    return weights

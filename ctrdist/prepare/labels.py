@@ -9,6 +9,7 @@ import numpy as np
 from ctrdist.config.job import Job
 from ctrdist.config.tasks import Task
 from ctrdist.errors import JobError
+from ctrdist.objectives.binary import if_empty_is_negative
 
 _LEAST_RELATIVE_VARIANCE = 1e-14
 """Less than this is the rounding of a constant label."""
@@ -89,11 +90,3 @@ def _check_learnable(job: Job, objective: Task, sums: LabelSums) -> None:
     if sums.unlabelled or job.data.max_bad_share:
         raise JobError(f"{problem}. An empty cell is no label. {if_empty_is_negative(objective)}")
     raise JobError(f"{problem}, so there is nothing to tell apart")
-
-
-def if_empty_is_negative(objective: Task) -> str:
-    positive = "" if objective.positive else f"{objective.key}.positive: 1 and "
-    return (
-        "If an empty cell means that nothing happened, as after a left join, write 0 there, or "
-        f"set {positive}{objective.key}.negative: ''"
-    )

@@ -1,5 +1,6 @@
 """The summary that `prepare` prints: counts for each piece, their sum, and the table."""
 
+from ctrdist.config.tasks import OBJECTIVES
 from ctrdist.prepare.shards import AS_BEFORE, Prepared
 
 
@@ -34,7 +35,7 @@ def describe(prepared: Prepared) -> str:
 def _mean_label(kind: str, mean: float | None) -> str:
     if mean is None:
         return "no labels"
-    return f"{mean:.2%} positive" if kind == "binary" else f"mean label {mean:.4g}"
+    return OBJECTIVES[kind]().describe_mean(mean)
 
 
 def aligned(rows: list[list[str]]) -> str:

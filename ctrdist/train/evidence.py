@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ctrdist.loading.order import dealt
-from ctrdist.metrics import Metrics
+from ctrdist.metrics.accumulator import TaskMetrics
 from ctrdist.train.loop import evaluate
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
@@ -38,7 +38,7 @@ def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
     blocks = [
         {
             name: np.bincount(places % BLOCKS, influence, BLOCKS)
-            for name, influence in own.influence(*outcomes[:, :, task]).items()
+            for name, influence in own.influences(*outcomes[:, :, task]).items()
         }
         for task, own in enumerate(metrics.each)
     ]
@@ -48,7 +48,9 @@ def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
         {name: np.sum([part[task][name] for _, part in parts], 0).tolist() for name in names}
         for task, names in enumerate(blocks)
     ]
-    curves = metrics.report(Metrics.curves) | {"checksum": f"{sum(c for c, _ in parts) % 2**64:x}"}
+    curves = metrics.report(TaskMetrics.curves) | {
+        "checksum": f"{sum(c for c, _ in parts) % 2**64:x}"
+    }
     if spec.job.metric in influences[0]:
         curves["influence"] = influences[0][spec.job.metric]
     return Evidence(metrics.report(), curves, influences)

@@ -16,7 +16,7 @@ from ctrdist.checkpoint.stored import committed, open_checkpoint
 from ctrdist.errors import Damaged, Diverged
 from ctrdist.formats.arrays import is_list
 from ctrdist.loading.order import dealt
-from ctrdist.metrics import by_task
+from ctrdist.metrics.reports import by_task
 from ctrdist.prepare.shards import UNIT_ROWS, read_units
 from ctrdist.stored.history import read_lines
 from ctrdist.train.spec import RunSpec
@@ -26,8 +26,6 @@ CHECK_EVERY_STEPS = 100
 """A check waits for the GPU, so it is made only this often, and at validations and saves."""
 CHECKED_ROWS = 4096
 """The final model scores this many training rows, where overfitting can't explain a high loss."""
-_WORST_LOG_LOSS = 10
-"""Always predicting the click rate gives 0.69 or less."""
 _LARGE = 1e4
 """An input of this size can make a loss overflow."""
 _SEARCHED_UNITS = 16
@@ -39,7 +37,6 @@ class Health:
     def __init__(self, spec: RunSpec, trainer: Trainer) -> None:
         self._spec, self._trainer, self._job = spec, trainer, spec.job
         self._rows = spec.prepared.splits["train"].rows * spec.job.train.epochs
-        self._worst_loss = _WORST_LOG_LOSS - trainer.network.correction
 
     def check(
         self,
@@ -72,17 +69,20 @@ class Health:
         if count := metrics.get("rows_not_finite"):
             rows = max(count, metrics["rows"])
             return f"{count:,} of {rows:,} {split} rows got a score{which} that is not finite"
-        if split == "train" and (loss := metrics.get("logloss") or 0) > self._worst_loss:
-            return f"its log loss{which} on training rows is {loss:.3g}"
-        if split == "train" and (error := metrics.get("rmse")) and error > self._worst_error(task):
-            return f"its RMSE{which} on training rows is {error:.3g}"
+        if split != "train":
+            return ""
+        objective = self._job.all_tasks[task].objective
+        limit = objective.broken_past(self._job, lambda: self._label_deviation(task))
+        if (value := metrics.get(limit.metric) or 0) > limit.most:
+            title = objective.metric(limit.metric).title
+            return f"its {title}{which} on training rows is {value:.3g}"
         return ""
 
-    def _worst_error(self, task: int) -> float:
-        """100 times the RMSE of always predicting the mean label, and at least 100."""
+    def _label_deviation(self, task: int) -> float:
+        """From a sample, because older prepared data doesn't have it."""
         labels = self._sample("train", CHECKED_ROWS)[self._spec.layout.labels[task]].to_numpy()
         errors = labels.astype(float) - self._spec.prepared.splits["train"].label_means[task]
-        return 100 * max(float(np.sqrt(np.nanmean(errors**2))), 1)
+        return float(np.sqrt(np.nanmean(errors**2)))
 
     def _sample(self, split: str, rows: int) -> pa.Table:
         shards = self._spec.prepared.splits[split].shards
@@ -108,9 +108,10 @@ class Health:
 
     def _last_good_checkpoint(self) -> str | None:
         """The newest one whose weights went on to give a finite loss, and for clicks a sane one."""
-        trained, objectives = int(self._trainer.totals[2]), self._job.all_tasks
-        lines = read_lines(self._job.run_dir) if all(o.binary for o in objectives) else []
-        worst = self._worst_loss * sum(objective.weight for objective in objectives)
+        trained, lines = int(self._trainer.totals[2]), read_lines(self._job.run_dir)
+        worst = sum(
+            t.weight * t.objective.highest_sane_loss(self._job) for t in self._job.all_tasks
+        )
         high = [line["step"] for line in lines if (line["loss"] or 0) > worst]
         for uri in committed(self._job.run_dir):
             with contextlib.suppress(Damaged):

@@ -11,7 +11,7 @@ from ctrdist.checkpoint.progress import Progress
 from ctrdist.config.job import Job
 from ctrdist.loading.batch import Batch
 from ctrdist.loading.order import Order
-from ctrdist.metrics import JobMetrics
+from ctrdist.metrics.accumulator import JobMetrics
 from ctrdist.train.feed import feed
 from ctrdist.train.optimizers import scheduled_lr_scale
 from ctrdist.train.step import Trainer
@@ -70,8 +70,7 @@ def _after_validation(progress: Progress, value: float | None, job: Job) -> Prog
     """Records a new best value of the job's metric, or lowers the learning rates on a plateau."""
     if value is None:
         return progress
-    sign = -1 if job.metric == "auc" else 1
-    if progress.best is None or sign * value < sign * progress.best:
+    if progress.best is None or job.deciding_metric.gain(value - progress.best) > 0:
         return replace(progress, best=value, best_step=progress.step, since_best=0)
     since_best, settings = progress.since_best + 1, job.validation
     factor = 1 if since_best % settings.plateau_patience else settings.plateau_factor

@@ -12,6 +12,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from ctrdist import storage
 from ctrdist.config.load import flatten
+from ctrdist.model.inputs import Pooled
+from ctrdist.model.network import Network
 from ctrdist.stored.history import read_lines
 
 
@@ -36,7 +38,7 @@ class MetricsLog:
                 self._board.add_scalar(name, value, line["step"])
 
     @torch.no_grad()
-    def write_layers(self, network: nn.Module, inputs: tuple[Any, ...], step: int) -> None:
+    def write_layers(self, network: Network, inputs: tuple[Tensor, Pooled], step: int) -> None:
         """Logs layer outputs from an extra forward pass in eval mode, so training is unaffected."""
 
         def record(layer: nn.Module, _: Any, output: Any) -> None:
@@ -48,7 +50,7 @@ class MetricsLog:
         with contextlib.ExitStack() as hooks:
             for layer in names:
                 hooks.enter_context(layer.register_forward_hook(record))
-            network.eval()(*inputs)
+            network.eval().separate_logits(*inputs)
             network.train()
 
     def store(self) -> None:

@@ -15,6 +15,7 @@ from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.metrics.pending import with_expected_labels
 from ctrdist.model import usual_offset
+from ctrdist.model.inputs import Pooled
 from ctrdist.model.network import Network
 from ctrdist.model.positions import Jagged
 from ctrdist.tables.exchange import Groups
@@ -68,7 +69,7 @@ class Trainer:
         self.optimizer = dense_optimizer(job, self.network, self.tables.replicated.values())
         self.totals = torch.zeros(4, dtype=torch.float64, device=device)
         """[loss, weight] summed since the last log line, then the run's [trained, skipped] rows."""
-        self.last_inputs: tuple[Tensor, dict[str, Tensor]] | None = None
+        self.last_inputs: tuple[Tensor, Pooled] | None = None
         self._task_weights = torch.tensor([o.weight for o in job.all_tasks], device=device)
         is_funnel = any(objective.after is not None for objective in job.all_tasks)
         self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
@@ -150,7 +151,8 @@ class Trainer:
         looked_up, logits = self.tables.look_up(batch.ids, self.clock), batch.labels
         if len(batch.labels):
             self.network.eval()
-            logits = self.network(batch.dense_features, self._head_inputs(batch, looked_up))
+            pooled = self._head_inputs(batch, looked_up)
+            logits = self.network.joint(self.network.separate_logits(batch.dense_features, pooled))
         self.network.train()
         return logits
 
@@ -176,7 +178,7 @@ class Trainer:
                 )
         return [*found, *tables, replicated_shard(Part.TOTALS.tensor(), self.totals)]
 
-    def _head_inputs(self, batch: DeviceBatch, looked_up: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _head_inputs(self, batch: DeviceBatch, looked_up: Groups) -> Pooled:
         """Drops the padding rows, and pools the histories.
 
         Their shapes change with every batch, so that is done here, outside the compiled loss.
@@ -185,28 +187,26 @@ class Trainer:
         padded = [group for group in layout.groups if len(looked_up[group]) > real]
         groups = looked_up | {group: looked_up[group][:real] for group in padded}
         if not layout.histories:
-            return groups
+            return Pooled(groups, {})
         each = zip(layout.histories, batch.history_lengths, strict=True)
         positions = [Jagged(lengths, batch.bag_counts[h.lookups[0]]) for h, lengths in each]
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16 and self.network.training):
             return self.network.inputs.pool_histories(groups, positions)
 
     def _loss(
-        self, labels: Tensor, weights: Tensor | None, dense_features: Tensor, vectors: Groups
+        self, labels: Tensor, weights: Tensor | None, dense_features: Tensor, pooled: Pooled
     ) -> tuple[Tensor, Tensor | None]:
         """The summed loss, and the network's `usual_offset_sums`."""
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-            separate = self.network.separate_logits(dense_features, vectors)
+            separate = self.network.separate_logits(dense_features, pooled)
         logits = self.network.joint(separate)
         if self._fills_pending:
             labels = with_expected_labels(self.network.tasks, labels, separate)
-        if self.job.tasks:  # a missing label is NaN
-            losses = self.network.losses(logits, labels.nan_to_num())
-            losses = torch.where(labels.isnan(), 0, losses) * self._task_weights
-        else:
-            losses = self.network.losses(logits, labels)
+        is_missing = labels.isnan()
+        losses = self.network.losses(logits, labels.masked_fill(is_missing, 0))
+        losses = losses.masked_fill(is_missing, 0) * self._task_weights
         loss = (losses if weights is None else losses * weights[:, None]).sum()
-        return loss, self.network.usual_offset_sums(separate, vectors, labels, weights)
+        return loss, self.network.usual_offset_sums(separate, pooled, labels, weights)
 
     def _passes(
         self, wanted: list[Tensor], scale: Tensor, *inputs: Any

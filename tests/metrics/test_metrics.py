@@ -4,13 +4,15 @@ import torch
 import torch.distributed as dist
 from sklearn import metrics as sklearn
 
-from ctrdist.metrics import JobMetrics, Metrics
+from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
+from ctrdist.objectives.binary import Binary
+from ctrdist.objectives.regression import Regression
 from tests.jobs import make_job
 from tests.ranks import device, on_ranks
 
 
 def measured(labels, scores, weights=None):
-    metrics = Metrics("binary")
+    metrics = TaskMetrics(Binary())
     weights = None if weights is None else torch.tensor(weights)
     metrics.add(torch.tensor(scores, dtype=torch.float64).logit(), torch.tensor(labels), weights)
     return metrics
@@ -18,7 +20,7 @@ def measured(labels, scores, weights=None):
 
 def over_ranks(labels, scores):
     def measure():
-        metrics, rank = Metrics("binary", device()), dist.get_rank()
+        metrics, rank = TaskMetrics(Binary(), device()), dist.get_rank()
         own = (torch.tensor(values[rank], device=device()) for values in (scores, labels))
         metrics.add(next(own).logit(), next(own))
         metrics.join_workers()
@@ -65,7 +67,7 @@ def test_a_rate_has_the_influence_of_its_positive_and_its_negative_part():
         np.append(rates * weights, (1 - rates) * weights),
     )
     found, expected = (
-        measured(y, p, w).influence(torch.tensor(p).logit(), torch.tensor(y), torch.tensor(w))
+        measured(y, p, w).influences(torch.tensor(p).logit(), torch.tensor(y), torch.tensor(w))
         for y, p, w in (whole, parts)
     )
     for name, influences in expected.items():
@@ -91,7 +93,7 @@ def test_labelled_rows_stand_in_for_pending_ones_at_each_step_of_a_funnel(tmp_pa
 
 def test_regression_metrics_match_scikit_learn():
     scores, labels, weights = np.random.default_rng(0).random((3, 500))
-    (metrics := Metrics("regression")).add(*map(torch.tensor, (scores, labels, weights)))
+    (metrics := TaskMetrics(Regression())).add(*map(torch.tensor, (scores, labels, weights)))
     rmse = sklearn.root_mean_squared_error(labels, scores, sample_weight=weights)
     mae = sklearn.mean_absolute_error(labels, scores, sample_weight=weights)
     assert metrics.result() == pytest.approx({"rows": 500, "rmse": rmse, "mae": mae})
@@ -108,11 +110,11 @@ def test_auc_is_over_all_ranks():
 
 
 def test_the_state_does_not_grow_with_the_rows():
-    metrics, labels = Metrics("binary"), torch.tensor([0.0, 1, 0, 1]).repeat(250_000)
-    logits, size = torch.tensor([0.1, 0.2, 0.3, 0.4]).logit().repeat(250_000), len(metrics.state)
+    metrics, labels = TaskMetrics(Binary()), torch.tensor([0.0, 1, 0, 1]).repeat(250_000)
+    logits, size = torch.tensor([0.1, 0.2, 0.3, 0.4]).logit().repeat(250_000), len(metrics.sums)
     for _ in range(20):
         metrics.add(logits, labels)
-        assert (metrics.result()["auc"], len(metrics.state)) == (0.75, size)
+        assert (metrics.result()["auc"], len(metrics.sums)) == (0.75, size)
 
 
 def test_an_undefined_metric_is_none_with_its_reason():

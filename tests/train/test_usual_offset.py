@@ -54,8 +54,9 @@ def mean_scores(folder, changes, level, steps, batch_size, weighted=False):
     for step in range(steps):
         chosen = kept[torch.randint(len(kept), (batch_size,))]
         dense, vectors = inputs(chosen)
-        logits = network.separate_logits(dense, vectors)
-        sums = network.usual_offset_sums(logits, vectors, labels[chosen], weights[chosen])
+        pooled = network.inputs.pool_histories(vectors, [])
+        logits = network.separate_logits(dense, pooled)
+        sums = network.usual_offset_sums(logits, pooled, labels[chosen], weights[chosen])
         network.usual_offset += usual_offset.change(sums, largest, step, 1)
     scores = network.scores(network.eval()(*inputs(torch.arange(rows))))
     counted = weights[:, None] * ~labels.isnan()
