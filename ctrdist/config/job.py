@@ -5,10 +5,12 @@ import re
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializeAsAny,
     field_validator,
     model_validator,
 )
@@ -16,7 +18,7 @@ from pydantic import (
 from ctrdist.config.data import Data
 from ctrdist.config.features import Feature, check_fields, fields_of
 from ctrdist.config.legacy import LegacyRule
-from ctrdist.config.model import MULTI_TASK, Model
+from ctrdist.config.model import HEADS, Model, head_settings
 from ctrdist.config.section import Affects, Place, Section
 from ctrdist.config.tasks import OBJECTIVES, Task, TaskName, TaskSettings, tasks_of
 from ctrdist.config.training import Tables, Train, Validation
@@ -119,7 +121,9 @@ class Job(Section):
     data: Data
     features: dict[str, Feature] = Field(min_length=1)
     tasks: dict[TaskName, TaskSettings] = Field(default_factory=dict)
-    model: Model = Model()
+    model: Annotated[SerializeAsAny[Model], BeforeValidator(head_settings)] = Field(
+        default_factory=lambda: head_settings({})
+    )
     train: Train = Train()
     tables: Tables = Tables()
     validation: Validation = Validation()
@@ -155,10 +159,11 @@ class Job(Section):
             raise ValueError(f"{stray[0]} does not apply with `tasks`; each task has its own")
         if self.data.keep_negatives < 1:
             raise ValueError("data.keep_negatives does not apply with `tasks`: it would bias them")
-        if len(self.tasks) > 1 and not self.model.head and self.model.name not in MULTI_TASK:
+        if len(self.tasks) > 1 and not self.model.multi_task:
+            heads = (name for name, head in HEADS.items() if head.Settings.multi_task)
             raise ValueError(
                 f"model.name: {self.model.name} gives one logit, but there are {len(self.tasks)} "
-                f"tasks; use {', '.join(MULTI_TASK)} or a head of your own"
+                f"tasks; use {', '.join(heads)} or a head of your own"
             )
         return self
 
@@ -189,6 +194,10 @@ class Job(Section):
         if len(given := [key for key, run in starts.items() if run]) > 1:
             raise ValueError(f"give {given[0]} or {given[1]}, not both")
         return self
+
+    def without_head(self) -> Self:
+        """Enough to prepare rows with. Unpickling it imports no head, and so no torch."""
+        return self.model_copy(update={"model": Model(dim=self.model.dim)})
 
     @property
     def folder(self) -> RunFolder:

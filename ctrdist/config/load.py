@@ -96,8 +96,11 @@ def check_job(tree: Tree, origin: str) -> Job:
     if not job.data.train:
         raise JobError(f"{origin}: data.train is required")
     starts = job.model.init_from or job.train.warm_start or job.train.update_from
-    if job.model.name == "fnn" and not starts:
-        raise JobError(f"{origin}: model.init_from: fnn starts from a trained fm; name its run_dir")
+    if job.model.starts_from and not starts:
+        raise JobError(
+            f"{origin}: model.init_from: {job.model.name} starts from a trained "
+            f"{job.model.starts_from}; name its run_dir"
+        )
     if (size := job.train.batch_size) > MAX_BATCH:
         raise JobError(f"{origin}: train.batch_size is {size:,}; the limit is {MAX_BATCH:,}")
     return job
@@ -187,7 +190,9 @@ def _keys_and_section(location: Iterable[str | int]) -> tuple[list[str], type[Se
             kind = typing.get_args(kind)[1]
         elif inner := section_in(kind):
             section = inner
-            kind = field.annotation if (field := section.model_fields.get(part)) else None
+            variants = (section, *section.variants().values())
+            owner = next((variant for variant in variants if part in variant.model_fields), None)
+            kind = owner.model_fields[part].annotation if owner else None
         else:
             break
         keys.append(part)

@@ -1,16 +1,51 @@
 """The `model` section."""
 
-from typing import Annotated, Literal, Self
+import pkgutil
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    model_serializer,
+)
 
+from ctrdist.config.parts import Parts
 from ctrdist.config.section import Affects, Place, Section
+from ctrdist.errors import suggestion
+from ctrdist.stored.seal import STORED
 
-Name = Literal[
-    "lr", "fm", "dnn", "fnn", "ipnn", "opnn", "pnn", "wide_deep", "deepfm", "dcnv2", "dlrm",
-    "finalmlp", "autoint", "xdeepfm", "masknet", "shared_bottom", "mmoe", "ple",
-]  # fmt: skip
-MULTI_TASK = ("shared_bottom", "mmoe", "ple")
+HEADS: Parts[Any] = Parts(
+    "ctrdist.model.heads",
+    {
+        "lr": "lr:LR",
+        "fm": "fm:FM",
+        "dnn": "dnn:DNN",
+        "fnn": "fnn:FNN",
+        "ipnn": "pnn:IPNN",
+        "opnn": "pnn:OPNN",
+        "pnn": "pnn:PNN",
+        "wide_deep": "wide_deep:WideDeep",
+        "deepfm": "deepfm:DeepFM",
+        "dcnv2": "dcnv2:DCNv2",
+        "dlrm": "dlrm:DLRM",
+        "finalmlp": "finalmlp:FinalMLP",
+        "autoint": "autoint:AutoInt",
+        "xdeepfm": "xdeepfm:XDeepFM",
+        "masknet": "masknet:MaskNet",
+        "shared_bottom": "shared_bottom:SharedBottom",
+        "mmoe": "mmoe:MMoE",
+        "ple": "ple:PLE",
+    },
+)
+"""Each is an `nn.Module` whose `Settings` is a subclass of `Model`."""
+_CUSTOM = "a head of your own"
 
 
 class MLPSettings(Section):
@@ -27,73 +62,104 @@ class MLPSettings(Section):
 
 
 class Model(Section):
-    affects = Affects.MODEL
+    """The keys of every model. A job's `model` is of the subclass that its head names."""
 
-    name: Name = "deepfm"
-    """One of the built-in models."""
+    affects = Affects.MODEL
+    model_config = ConfigDict(extra="allow")  # the keys of other heads; see `warnings`
+    multi_task: ClassVar[bool] = False
+    """Whether the head gives a logit for each of several tasks."""
+    starts_from: ClassVar[str | None] = None
+    """The head whose trained run `init_from` must name."""
+
+    name: Annotated[str, HEADS] = "deepfm"
+    """The built-in head."""
     head: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
-    """A custom head, as `module:Class`. It overrides `name`."""
-    options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Free-form settings for the custom head."""
+    """A head of your own, as `module:Class`. It overrides `name`, and gets every head's keys."""
     dim: int = Field(default=16, ge=1, le=1020)
     """The embedding dimension."""
     init_std: Annotated[PositiveFloat, Affects.TRAINING] = 0.01
     """The standard deviation of the initial embeddings."""
     init_from: Annotated[Place | None, Affects.FILES] = None
     """A trained run whose embedding tables initialise this model's, as FNN needs."""
-    mlp: MLPSettings = MLPSettings()
     sequence: Literal["mean", "din", "bst"] = "mean"
     """How a history becomes a field: its mean, attention by the candidate, or a Transformer."""
     sequence_width: PositiveInt = 32
     """The hidden units of DIN's attention, and of BST's feed-forward layer."""
-    merge: Literal["sum", "learned"] = "sum"
-    """DeepFM: add the FM's and the MLP's logits as they are, or with learned weights."""
-    inner: Literal["pairwise", "factorised"] = "pairwise"
-    """IPNN and PNN: the form of the inner product."""
-    outer: Literal["sum_pooled", "pairwise"] = "sum_pooled"
-    """OPNN and PNN: the form of the outer product."""
-    cross_layers: PositiveInt = 3
-    """DCNv2: the depth of the cross network."""
-    cross_rank: PositiveInt | None = None
-    """DCNv2: the rank of the cross layers' matrices. By default they have full rank."""
-    structure: Literal["parallel", "stacked"] = "parallel"
-    """DCNv2 and AutoInt: the MLP runs beside the other layers, or on their output. MaskNet too."""
-    bottom_widths: tuple[PositiveInt, ...] = (512, 256)
-    """DLRM: the hidden layers of the MLP over the numeric fields."""
-    second_mlp: MLPSettings | None = None
-    """FinalMLP: the MLP of the second stream, with the keys of `mlp`. By default the same."""
-    gate_widths: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
-    """FinalMLP: the hidden layers of each stream's feature gate."""
-    gate_fields: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-    """FinalMLP: the input fields of each of the two gates. A gate with none learns a constant."""
-    fusion_heads: PositiveInt = 1
-    """FinalMLP: the number of heads of the bilinear fusion."""
     attention_heads: PositiveInt = 2
-    """AutoInt and BST: the number of attention heads."""
-    attention_layers: PositiveInt = 3
-    """AutoInt: the number of self-attention layers."""
-    attention_width: PositiveInt = 16
-    """AutoInt: the width of each attention head."""
-    cin_widths: tuple[PositiveInt, ...] = Field(default=(32, 32), min_length=1)
-    """xDeepFM: the feature maps of each layer of the compressed interaction network."""
-    mask_blocks: PositiveInt = 3
-    """MaskNet: the number of mask blocks."""
-    mask_norm: bool = True
-    """MaskNet: layer-normalise each embedding. That undoes `tables.l2`'s shrinking of rare ids."""
-    mask_width: PositiveInt = 64
-    """MaskNet: the width of each block's output."""
-    experts: PositiveInt = 4
-    """MMoE and PLE: the number of shared experts. Each is an MLP with the settings of `mlp`."""
-    task_experts: PositiveInt = 1
-    """PLE: the number of experts that each task has to itself."""
-    expert_layers: PositiveInt = 2
-    """PLE: the number of extraction layers."""
-    tower: MLPSettings = MLPSettings(widths=(64,))
-    """Shared bottom, MMoE and PLE: each task's own MLP, with the keys of `mlp`."""
+    """The number of attention heads of BST, and of `autoint`."""
 
-    @model_validator(mode="after")
-    def _heads_divide_streams(self) -> Self:
-        widths = (self.mlp.widths[-1], (self.second_mlp or self.mlp).widths[-1])
-        if any(width % self.fusion_heads for width in widths):
-            raise ValueError(f"`fusion_heads` must divide both streams' last widths, {widths}")
-        return self
+    @classmethod
+    def variants(cls) -> Mapping[str, type["Model"]]:
+        return {name: head.Settings for name, head in HEADS.items()} | {_CUSTOM: CustomModel}
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(
+        self, dump: SerializerFunctionWrapHandler, info: SerializationInfo
+    ) -> dict[str, Any]:
+        """They stay among the keys that were given, for an override that picks another head."""
+        unused = () if info.exclude_unset else self.model_extra or ()
+        return {key: value for key, value in dump(self).items() if key not in unused}
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether a key of the head turns dropout on."""
+        sections = [self, *(value for value in vars(self).values() if isinstance(value, Section))]
+        return any(vars(section).get("dropout") for section in sections)
+
+    def warnings(self) -> list[str]:
+        """One for each key that was given, and that only other heads use."""
+        return [
+            f"model.{key} has no effect, as {self.name} doesn't use it. It is for "
+            f"{', '.join(_heads_with(key))}"
+            for key in self.model_extra or ()
+        ]
+
+
+class DeepModel(Model):
+    """The keys of a head with an MLP."""
+
+    mlp: MLPSettings = MLPSettings()
+
+
+class MultiTaskModel(DeepModel):
+    multi_task = True
+
+    tower: MLPSettings = MLPSettings(widths=(64,))
+    """Each task's own MLP, with the keys of `mlp`."""
+
+
+class CustomModel(DeepModel):
+    multi_task = True
+    starts_from = None
+
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Free-form settings."""
+
+
+def head_settings(given: Any, info: ValidationInfo | None = None) -> Any:
+    """Validates a `model` section as the settings of the head that it names."""
+    if not isinstance(given, Mapping):
+        return given
+    name = given.get("name", Model.model_fields["name"].default)
+    if given.get("head"):
+        settings = pkgutil.resolve_name("ctrdist.model.heads.custom:EveryHeadsKeys")
+    elif isinstance(name, str) and name in HEADS:
+        settings = HEADS[name].Settings
+    else:
+        return Model.model_validate(given)  # which refuses the name
+    context = info.context if info else None
+    unused = [key for key in given if key not in settings.model_fields]
+    if context == STORED:
+        given = {key: value for key, value in given.items() if key not in unused}
+    elif unknown := [key for key in unused if not _heads_with(key)]:
+        keys = {key: None for variant in Model.variants().values() for key in variant.model_fields}
+        hint = suggestion(unknown[0], keys).replace("mean '", "mean 'model.")
+        raise ValueError(f"unknown key 'model.{unknown[0]}'; {hint}")
+    model = settings.model_validate({**given, "name": name}, context=context)
+    if "name" not in given:
+        model.model_fields_set.remove("name")
+    return model
+
+
+def _heads_with(key: str) -> list[str]:
+    return [name for name, settings in Model.variants().items() if key in settings.model_fields]

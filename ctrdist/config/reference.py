@@ -61,7 +61,10 @@ def _rows(section: type[Section], prefix: str) -> Iterator[_Row]:
                 for row in _rows_of_key(prefix + name, field):
                     users.setdefault(row, []).append(variant)
     for row, variants in users.items():
-        yield row._replace(meaning=f"{row.meaning} For {_listed(variants)}.")
+        others = [variant for variant in section.variants() if variant not in variants]
+        is_usual = 0 < 2 * len(others) < len(variants)
+        scope = f"Not for {_listed(others)}." if is_usual else f"For {_listed(variants)}."
+        yield row._replace(meaning=f"{row.meaning} {scope}")
 
 
 def _rows_of_key(key: str, field: FieldInfo) -> Iterator[_Row]:
@@ -86,7 +89,7 @@ def _choices(field: FieldInfo) -> Sequence[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)
+    return ", ".join(name if " " in name else f"`{name}`" for name in names)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def of_new_model(job: Job, old: dict[str, Any], new: dict[str, Any]) -> list[Fin
             if worsening > max(STANDARD_ERRORS * error, tolerated):
                 text = (
                     f"on {after['rows']:,} held-out rows, the new model's "
- f"{METRICS[metric].title} for "
+                    f"{METRICS[metric].title} for "
                     f"{objective.label!r} is {after[metric]:.4f} and the earlier one's "
                     f"{before[metric]:.4f}, with a standard error of {error:.4f}"
                 )

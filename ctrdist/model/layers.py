@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctrdist.config import model as config
+from ctrdist.config.model import MLPSettings, MultiTaskModel
 from ctrdist.model.fields import Fields
 
 _ACTIVATIONS = {
@@ -58,18 +58,19 @@ class Output(nn.Linear):
 class MLP(nn.Module):
     """Hidden layers, and a linear output if `outputs` is given."""
 
-    def __init__(
-        self, inputs: int, settings: config.MLPSettings, outputs: int | None = None
-    ) -> None:
+    def __init__(self, inputs: int, settings: MLPSettings, outputs: int | None = None) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for width in settings.widths:
             layers.append(glorot(inputs, width, bias=not settings.batch_norm))
-            layers += [BatchNorm(width)] if settings.batch_norm else []
+            if settings.batch_norm:
+                layers.append(BatchNorm(width))
             layers.append(_ACTIVATIONS[settings.activation]())
-            layers += [Dropout(settings.dropout)] if settings.dropout else []
+            if settings.dropout:
+                layers.append(Dropout(settings.dropout))
             inputs = width
-        layers += [glorot(inputs, outputs)] if outputs else []
+        if outputs:
+            layers.append(glorot(inputs, outputs))
         first, *rest = layers
         assert isinstance(first, nn.Linear)
         self.first, self.rest = first, nn.Sequential(*rest)
@@ -85,7 +86,7 @@ class MLP(nn.Module):
 class Towers(nn.ModuleList):
     """An MLP for each task: one [batch, width] input each → [batch, tasks]"""
 
-    def __init__(self, model: config.Model, tasks: int) -> None:
+    def __init__(self, model: MultiTaskModel, tasks: int) -> None:
         super().__init__(MLP(model.mlp.widths[-1], model.tower, 1) for _ in range(tasks))
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:

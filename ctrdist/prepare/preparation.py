@@ -50,7 +50,7 @@ class Preparation:
     ) -> None:
         """Lists the raw files of each split that `listed` lacks. If `encoder` is given, as in a
         warm start, none is fitted. An update fits one that goes on from `earlier`."""
-        self.job, self.given, self.earlier = job, encoder, earlier
+        self.job, self.given, self.earlier = job.without_head(), encoder, earlier
         named = {name: getattr(job.data, name) for name in job.data.splits}
         self.files = {
             name: (listed or {}).get(name) or find_files(patterns)

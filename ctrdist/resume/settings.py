@@ -50,6 +50,9 @@ def inherited_rules(legacy: Collection[str]) -> list[str]:
 def _inheriting(job: Job, origin: RunMetadata, among: Affects) -> Job:
     """A key that `origin` gave and `job` doesn't is a change, which is refused later."""
     earlier, defaulted = keys_of(origin.job), set(origin.defaulted)
+    is_open = "name" not in job.model.model_fields_set and "model.name" in defaulted
+    if is_open and Affects.MODEL in among:  # first, as the head decides which other keys there are
+        job = changed(job, {"model.name": origin.job.model.name})
     inherited = {
         key.path: earlier[name].value
         for name, key in keys_of(job, among).items()

@@ -134,7 +134,7 @@ def compiles(job: Job, rows: int, device: torch.device) -> bool:
 
     On CPU, torch 2.13's compiled dropout is slower than eager dropout.
     """
-    pays = rows >= COMPILE_FROM_ROWS and (device.type == "cuda" or not job.model.mlp.dropout)
+    pays = rows >= COMPILE_FROM_ROWS and (device.type == "cuda" or not job.model.has_dropout)
     wanted = pays if job.train.compile == "auto" else job.train.compile
     return bool(wanted and shutil.which("g++"))
 

@@ -6,9 +6,9 @@ import onnxruntime
 import pytest
 
 from ctrdist import Predictor, api
+from ctrdist.config.model import HEADS
 from ctrdist.export import write
 from ctrdist.export.onnx import onnx_inputs
-from ctrdist.model.heads import HEADS
 from tests.jobs import FEATURES, make_job, make_rows, train, trainer_scores, write_csv
 from tests.rankers import ranker_job, ranker_rows
 from tests.ranks import TWO

@@ -5,10 +5,9 @@ import itertools
 import pytest
 import torch
 
-from ctrdist.config.model import MULTI_TASK, MLPSettings, Model
+from ctrdist.config.model import HEADS, MLPSettings
 from ctrdist.errors import JobError
 from ctrdist.model.fields import Fields, Shape
-from ctrdist.model.heads import HEADS
 from ctrdist.model.layers import Dropout, inner_products
 
 DIM, LOOKED_UP, NUMERIC = 3, 3, 2
@@ -195,7 +194,7 @@ def ple(head, e, w, x):
 @pytest.mark.parametrize("training", [True, False])
 def test_a_head_is_its_formula(name, options, formula, training):
     torch.manual_seed(0)
-    model = Model(
+    model = HEADS[name].Settings(
         name=name, dim=DIM, mlp=MLPSettings(widths=(6, 4), activation="leaky_relu"), **options
     )
     head = HEADS[name](model, SHAPE).train(training)
@@ -212,7 +211,7 @@ def test_a_head_is_its_formula(name, options, formula, training):
         slow.append(formula(head, [r[:DIM] for r in own], [r[DIM] for r in own], x).reshape(()))
     inputs, mix = [rows, numeric_rows, *head.parameters()], torch.randn(5)
     fast = head(Fields(rows, numbers, numeric_rows, DIM))
-    fast = fast[:, 0] - 2 * fast[:, 1] if name in MULTI_TASK else fast
+    fast = fast[:, 0] - 2 * fast[:, 1] if model.multi_task else fast
     fast, slow = (
         [logits, *torch.autograd.grad(logits @ mix, inputs, materialize_grads=True)]
         for logits in (fast, torch.stack(slow))
@@ -229,13 +228,15 @@ def test_a_head_is_its_formula(name, options, formula, training):
     ],
 )
 def test_each_pnn_has_its_products(name, kinds):
-    assert [type(p).__name__ for p in HEADS[name](Model(name=name), SHAPE).products] == kinds
+    assert [
+        type(p).__name__ for p in HEADS[name](HEADS[name].Settings(name=name), SHAPE).products
+    ] == kinds
 
 
 def test_pairwise_outer_products_of_criteo_are_refused_with_advice():
     shape = Shape(tuple(map(str, range(39))), 0, 16)
     with pytest.raises(JobError, match=r"189,696 products .* model.outer: sum_pooled"):
-        HEADS["opnn"](Model(name="opnn", outer="pairwise"), shape)
+        HEADS["opnn"](HEADS["opnn"].Settings(outer="pairwise"), shape)
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
@@ -260,7 +261,7 @@ def test_inner_products_have_first_and_second_derivatives(fields):
 def test_the_shortcuts_of_training_hold_for_any_mix_of_fields(name, looked_up, numeric):
     torch.manual_seed(0)
     shape = Shape(tuple("abcdef"[: looked_up + numeric]), numeric, DIM)
-    head = HEADS[name](Model(name=name, dim=DIM), shape)
+    head = HEADS[name](HEADS[name].Settings(name=name, dim=DIM), shape)
     inputs = torch.randn(5, looked_up, DIM), torch.randn(5, numeric), torch.randn(numeric, DIM)
     logits = [head.train(training)(Fields(*inputs, DIM)) for training in (True, False)]
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)

@@ -6,8 +6,8 @@ import torch
 
 from ctrdist.base.hardware import node_memory
 from ctrdist.checkpoint.buffers import host_buffers
+from ctrdist.config.model import HEADS
 from ctrdist.features.layout import layout_of
-from ctrdist.model.heads import HEADS
 from ctrdist.model.heads.dnn import DNN
 from ctrdist.model.network import Network
 from ctrdist.tables.machines import Machines, Worker, machines_of

@@ -8,8 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ctrdist.config.model import HEADS
 from ctrdist.loading.batch import read_ahead
-from ctrdist.model.heads import HEADS
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.jobs import launch_of, make_job

@@ -1,5 +1,7 @@
-"""The table of heads. A head is made from `(model, shape)` and maps `Fields` to logits:
-[batch], or [batch, tasks].
+"""Finds a job's head. `HEADS` in `config/model.py` names the built-in ones.
+
+A head is made from `(model, shape)` and maps `Fields` to logits: [batch], or [batch, tasks]. A
+built-in head's `Settings` has its own keys of the job's `model` section.
 
 A head that uses only the vectors, or only the first-order weights, says so in `reads`. Then its
 tables leave the other part out. One that only concatenates the vectors sets `any_widths`, and gets
@@ -11,48 +13,8 @@ import sys
 
 from torch import nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import HEADS, Model
 from ctrdist.errors import JobError
-from ctrdist.model.heads import (
-    autoint,
-    dcnv2,
-    deepfm,
-    dlrm,
-    dnn,
-    finalmlp,
-    fm,
-    fnn,
-    lr,
-    masknet,
-    mmoe,
-    ple,
-    pnn,
-    shared_bottom,
-    wide_deep,
-    xdeepfm,
-)
-
-HEADS: dict[str, type[nn.Module]] = {
-    "lr": lr.LR,
-    "fm": fm.FM,
-    "dnn": dnn.DNN,
-    "fnn": fnn.FNN,
-    "ipnn": pnn.PNN,
-    "opnn": pnn.PNN,
-    "pnn": pnn.PNN,
-    "wide_deep": wide_deep.WideDeep,
-    "deepfm": deepfm.DeepFM,
-    "dcnv2": dcnv2.DCNv2,
-    "dlrm": dlrm.DLRM,
-    "finalmlp": finalmlp.FinalMLP,
-    "autoint": autoint.AutoInt,
-    "xdeepfm": xdeepfm.XDeepFM,
-    "masknet": masknet.MaskNet,
-    "shared_bottom": shared_bottom.SharedBottom,
-    "mmoe": mmoe.MMoE,
-    "ple": ple.PLE,
-}
-
 
 _registered: dict[str, type[nn.Module]] = {}
 """Heads that were passed as classes, keyed by their name in `model.head`."""
@@ -72,7 +34,7 @@ def head_class(model: Model) -> type[nn.Module]:
 
 def what_it_reads(model: Model) -> tuple[str, ...]:
     """Padding the sequences costs time, and no built-in head reads them."""
-    default = ("vectors", "weights", *["sequences"] * bool(model.head))
+    default = ("vectors", "weights", "sequences") if model.head else ("vectors", "weights")
     reads = getattr(head_class(model), "reads", default)
     return (reads,) if isinstance(reads, str) else tuple(reads)
 
@@ -80,7 +42,8 @@ def what_it_reads(model: Model) -> tuple[str, ...]:
 def register(head: type[nn.Module], name: str | None = None) -> str:
     """Makes `model.head: name` mean this class in this process. Returns the name."""
     _checked(head, repr(head))
-    _registered[name := name or f"{head.__module__}:{head.__name__}"] = head
+    name = name or f"{head.__module__}:{head.__name__}"
+    _registered[name] = head
     return name
 
 

@@ -1,19 +1,32 @@
 """Song et al., "AutoInt: Automatic Feature Interaction Learning via Self-Attentive…", 2019."""
 
+from typing import Literal
+
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, glorot
+
+
+class AutoIntSettings(DeepModel):
+    attention_layers: PositiveInt = 3
+    """The number of self-attention layers."""
+    attention_width: PositiveInt = 16
+    """The width of each attention head."""
+    structure: Literal["parallel", "stacked"] = "parallel"
+    """The layers run side by side, or each on the output of the one before."""
 
 
 class AutoInt(nn.Module):
     """With the MLP in parallel, this is the paper's AutoInt+."""
 
+    Settings = AutoIntSettings
     reads = ("vectors",)
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+    def __init__(self, model: AutoIntSettings, shape: Shape) -> None:
         super().__init__()
         heads, width = model.attention_heads, model.attention_heads * model.attention_width
         inputs = [shape.dim] + [width] * (model.attention_layers - 1)

@@ -1,19 +1,32 @@
 """Wang et al., "DCN V2: Improved Deep & Cross Network", 2021."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, glorot
 
 
-class DCNv2(nn.Module):
-    reads, any_widths = ("vectors",), True
+class DCNv2Settings(DeepModel):
+    cross_layers: PositiveInt = 3
+    """The depth of the cross network."""
+    cross_rank: PositiveInt | None = None
+    """The rank of the cross layers' matrices. By default they have full rank."""
+    structure: Literal["parallel", "stacked"] = "parallel"
+    """The layers run side by side, or each on the output of the one before."""
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+
+class DCNv2(nn.Module):
+    Settings = DCNv2Settings
+    reads = ("vectors",)
+    any_widths = True
+
+    def __init__(self, model: DCNv2Settings, shape: Shape) -> None:
         super().__init__()
         size, rank = shape.flat, model.cross_rank
         self.cross = nn.ModuleList(

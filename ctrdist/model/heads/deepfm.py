@@ -1,15 +1,24 @@
 """Guo et al., "DeepFM: A Factorization-Machine based Neural Network for CTR Prediction", 2017."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, factorization_machine
 
 
+class DeepFMSettings(DeepModel):
+    merge: Literal["sum", "learned"] = "sum"
+    """Add the FM's and the MLP's logits as they are, or with learned weights."""
+
+
 class DeepFM(nn.Module):
-    def __init__(self, model: Model, shape: Shape) -> None:
+    Settings = DeepFMSettings
+
+    def __init__(self, model: DeepFMSettings, shape: Shape) -> None:
         super().__init__()
         self.mlp = MLP(shape.flat, model.mlp, 1)
         self.merge = nn.Parameter(torch.ones(2)) if model.merge == "learned" else None

@@ -2,15 +2,17 @@
 
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP
 
 
 class DNN(nn.Module):
-    reads, any_widths = ("vectors",), True
+    Settings = DeepModel
+    reads = ("vectors",)
+    any_widths = True
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+    def __init__(self, model: DeepModel, shape: Shape) -> None:
         super().__init__()
         self.mlp = MLP(shape.flat, model.mlp, 1)
 

@@ -8,6 +8,8 @@ from ctrdist.model.layers import factorization_machine
 
 
 class FM(nn.Module):
+    Settings = Model
+
     def __init__(self, model: Model, shape: Shape) -> None:
         super().__init__()
 

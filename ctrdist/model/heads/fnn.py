@@ -3,13 +3,19 @@
 import torch
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP
 
 
+class FNNSettings(DeepModel):
+    starts_from = "fm"
+
+
 class FNN(nn.Module):
-    def __init__(self, model: Model, shape: Shape) -> None:
+    Settings = FNNSettings
+
+    def __init__(self, model: FNNSettings, shape: Shape) -> None:
         super().__init__()
         self.mlp = MLP(shape.flat + shape.fields, model.mlp, 1)
 

@@ -8,6 +8,7 @@ from ctrdist.model.layers import first_order
 
 
 class LR(nn.Module):
+    Settings = Model
     reads = ("weights",)
 
     def __init__(self, model: Model, shape: Shape) -> None:

@@ -1,20 +1,35 @@
 """Wang, She and Zhang, "MaskNet: Introducing Feature-Wise Multiplication to CTR…", 2021."""
 
+from typing import Literal
+
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, Dropout, glorot
+
+
+class MaskNetSettings(DeepModel):
+    mask_blocks: PositiveInt = 3
+    """The number of mask blocks."""
+    mask_norm: bool = True
+    """Layer-normalise each embedding. That undoes `tables.l2`'s shrinking of rare ids."""
+    mask_width: PositiveInt = 64
+    """The width of each block's output."""
+    structure: Literal["parallel", "stacked"] = "parallel"
+    """The layers run side by side, or each on the output of the one before."""
 
 
 class MaskNet(nn.Module):
     """The paper's ParaMaskNet, or with `structure: stacked` its SerMaskNet. An MLP ends both."""
 
+    Settings = MaskNetSettings
     reads = ("vectors",)
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+    def __init__(self, model: MaskNetSettings, shape: Shape) -> None:
         super().__init__()
         self.parallel, self.normalises = model.structure == "parallel", model.mask_norm
         width, count = model.mask_width, model.mask_blocks
@@ -39,15 +54,16 @@ class MaskNet(nn.Module):
 class MaskBlock(nn.Module):
     """ReLU(LayerNorm(W (mask(e) ⊙ x))), where the mask is a two-layer MLP."""
 
-    def __init__(self, model: Model, flat: int, inputs: int) -> None:
+    def __init__(self, model: MaskNetSettings, flat: int, inputs: int) -> None:
         super().__init__()
         self.mask = nn.Sequential(glorot(flat, 2 * inputs), nn.ReLU(), glorot(2 * inputs, inputs))
         self.hidden = nn.Sequential(
             glorot(inputs, model.mask_width, bias=False),
             nn.LayerNorm(model.mask_width),
             nn.ReLU(),
-            *[Dropout(model.mlp.dropout)] * bool(model.mlp.dropout),
         )
+        if model.mlp.dropout:
+            self.hidden.append(Dropout(model.mlp.dropout))
 
     def forward(self, e: Tensor, x: Tensor) -> Tensor:
         return self.hidden(self.mask(e) * x)

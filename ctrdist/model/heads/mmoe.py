@@ -1,16 +1,24 @@
 """Ma et al., "Modeling Task Relationships in Multi-task Learning with Multi-gate…", 2018."""
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import MultiTaskModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, Towers, glorot, mixture
 
 
-class MMoE(nn.Module):
-    reads, any_widths = ("vectors",), True
+class MMoESettings(MultiTaskModel):
+    experts: PositiveInt = 4
+    """The number of shared experts. Each is an MLP with the settings of `mlp`."""
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+
+class MMoE(nn.Module):
+    Settings = MMoESettings
+    reads = ("vectors",)
+    any_widths = True
+
+    def __init__(self, model: MMoESettings, shape: Shape) -> None:
         super().__init__()
         self.experts = nn.ModuleList(MLP(shape.flat, model.mlp) for _ in range(model.experts))
         self.gates = nn.ModuleList(glorot(shape.flat, model.experts, False) for _ in shape.tasks)

@@ -3,11 +3,13 @@
 IPNN, OPNN and PNN differ in the products that they add to the MLP's first layer.
 """
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.errors import JobError
 from ctrdist.model.fields import Fields, Shape, aligned
 from ctrdist.model.layers import MLP, glorot, inner_products, outer_products, pair_count, pairs
@@ -15,20 +17,48 @@ from ctrdist.model.layers import MLP, glorot, inner_products, outer_products, pa
 MAX_PRODUCTS = 2**16
 
 
+class IPNNSettings(DeepModel):
+    inner: Literal["pairwise", "factorised"] = "pairwise"
+    """The form of the inner product."""
+
+
+class OPNNSettings(DeepModel):
+    outer: Literal["sum_pooled", "pairwise"] = "sum_pooled"
+    """The form of the outer product."""
+
+
+class PNNSettings(IPNNSettings, OPNNSettings):
+    pass
+
+
 class PNN(nn.Module):
+    """It has the products that its settings have a key for."""
+
+    Settings: type[DeepModel] = PNNSettings
     reads = ("vectors",)
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+    def __init__(self, model: DeepModel, shape: Shape) -> None:
         super().__init__()
-        inner = PairwiseInner if model.inner == "pairwise" else FactorisedInner
-        outer = PairwiseOuter if model.outer == "pairwise" else SumPooledOuter
-        kinds = [kind for kind, lacks in ((inner, "opnn"), (outer, "ipnn")) if model.name != lacks]
-        self.products = nn.ModuleList(kind(shape, model.mlp.widths[0]) for kind in kinds)
+        self.products = nn.ModuleList()
+        if isinstance(model, IPNNSettings):
+            inner = PairwiseInner if model.inner == "pairwise" else FactorisedInner
+            self.products.append(inner(shape, model.mlp.widths[0]))
+        if isinstance(model, OPNNSettings):
+            outer = PairwiseOuter if model.outer == "pairwise" else SumPooledOuter
+            self.products.append(outer(shape, model.mlp.widths[0]))
         self.mlp = MLP(shape.flat, model.mlp, 1)
 
     def forward(self, fields: Fields) -> Tensor:
         first, *others = (product(fields) for product in self.products)
         return self.mlp(fields, sum(others, first)).squeeze(1)
+
+
+class IPNN(PNN):
+    Settings = IPNNSettings
+
+
+class OPNN(PNN):
+    Settings = OPNNSettings
 
 
 class PairwiseInner(nn.Module):

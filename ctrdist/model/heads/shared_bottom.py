@@ -2,15 +2,17 @@
 
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import MultiTaskModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, Towers
 
 
 class SharedBottom(nn.Module):
-    reads, any_widths = ("vectors",), True
+    Settings = MultiTaskModel
+    reads = ("vectors",)
+    any_widths = True
 
-    def __init__(self, model: Model, shape: Shape) -> None:
+    def __init__(self, model: MultiTaskModel, shape: Shape) -> None:
         super().__init__()
         self.bottom, self.towers = MLP(shape.flat, model.mlp), Towers(model, len(shape.tasks))
 

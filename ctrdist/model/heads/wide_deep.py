@@ -5,13 +5,15 @@ The network adds the weights of the crossed columns.
 
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, first_order
 
 
 class WideDeep(nn.Module):
-    def __init__(self, model: Model, shape: Shape) -> None:
+    Settings = DeepModel
+
+    def __init__(self, model: DeepModel, shape: Shape) -> None:
         super().__init__()
         self.mlp = MLP(shape.flat, model.mlp, 1)
 

@@ -3,15 +3,23 @@
 import itertools
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from ctrdist.config.model import Model
+from ctrdist.config.model import DeepModel
 from ctrdist.model.fields import Fields, Shape
 from ctrdist.model.layers import MLP, first_order, glorot
 
 
+class XDeepFMSettings(DeepModel):
+    cin_widths: tuple[PositiveInt, ...] = Field(default=(32, 32), min_length=1)
+    """The feature maps of each layer of the compressed interaction network."""
+
+
 class XDeepFM(nn.Module):
-    def __init__(self, model: Model, shape: Shape) -> None:
+    Settings = XDeepFMSettings
+
+    def __init__(self, model: XDeepFMSettings, shape: Shape) -> None:
         super().__init__()
         sizes = itertools.pairwise((shape.fields, *model.cin_widths))
         self.cin = nn.ModuleList(glorot(maps * shape.fields, more, False) for maps, more in sizes)
