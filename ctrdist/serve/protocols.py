@@ -73,7 +73,7 @@ def infer(call: Call, name: str, json_length: str | None) -> Answer:
     """Any binary tensors follow the first `json_length` bytes. An input of one row is shared."""
     json_bytes = _json_bytes(json_length, len(call.body))
     request = _validated(_InferRequest, _json_object(call.body[:json_bytes]))
-    count = max(tensor.shape[0] for tensor in request.inputs)
+    count = max((tensor.rows for tensor in request.inputs if tensor.rows != 1), default=1)
     _check_rows(count)
     binary = memoryview(call.body)[json_bytes:]
     rows, shared = _columns(request.inputs, binary, count, call.model.predictor.encoder.columns)
