@@ -17,11 +17,13 @@ from ctrdist.serve.limits import RETRY_SECONDS, Limits
 
 STATE_KEY = "connection"
 """A request's `Connection` is under this key of its ASGI state."""
-_FIRST_READ_BYTES, _READ_BYTES = 2**16, 2**18
-"""Until a request has been taken on, reads are smaller, as a refused one's last read is kept."""
+_READ_BYTES = 2**18
+_FIRST_READ_BYTES = 2**16
+"""Reads are smaller until a request is admitted, as Uvicorn keeps a refused request's last read."""
 _UNWANTED_BYTES = 2**19
 """How much of a refused body is parsed, so that its connection can be used again."""
 _NEW_SECONDS = 2
+"""How long a connection that has sent no request counts as new."""
 _GOODBYE = (
     "HTTP/1.1 503 Service Unavailable\r\n"
     f"Retry-After: {RETRY_SECONDS}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
@@ -33,14 +35,15 @@ class Connections:
 
     def __init__(self, limits: Limits) -> None:
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most = min(limits.connections, open_files // 2)  # a new bundle needs files too
+        # Half of the files are left for loading a new bundle.
+        self._max_open = min(limits.connections, open_files // 2)
         self._idle_seconds = limits.read_seconds
         self._open = set[Connection]()
         self._idle = dict[Connection, float]()
-        """Since when each has waited for its client to send or to read, oldest first."""
+        """When each idle connection began to wait for its client, oldest first."""
         self._timer: asyncio.TimerHandle | None = None
         self.buffer = memoryview(bytearray(_READ_BYTES))
-        """All can share it, as the event loop hands on each read before it makes the next."""
+        """Shared by all connections, as the event loop handles each read before the next."""
 
     def protocol(self, app_state: dict[str, Any], **arguments: Any) -> "Connection":
         """For Uvicorn's option `http`."""
@@ -49,7 +52,7 @@ class Connections:
     def add(self, connection: "Connection") -> None:
         self._open.add(connection)
         self.start_clock(connection)
-        if len(self._open) > self._most:
+        if len(self._open) > self._max_open:
             self._dismiss(self._most_dispensable())
 
     def remove(self, connection: "Connection") -> None:
@@ -67,13 +70,15 @@ class Connections:
         self._idle.pop(connection, None)
 
     def _most_dispensable(self) -> "Connection":
-        """Spares those that have only just come, as a busy loop may not have read them yet."""
+        """Spares new connections, whose requests a busy event loop may not have read yet."""
         recently = time.monotonic() - _NEW_SECONDS
-        settled = (c for c, since in self._idle.items() if c.has_asked or since < recently)
-        return next(settled, next(iter(self._idle)))
+        for connection, idle_since in self._idle.items():
+            if connection.has_asked or idle_since < recently:
+                return connection
+        return next(iter(self._idle))
 
     def _set_timer(self, seconds: float) -> None:
-        """One timer does for all, which is cheaper than two for each request."""
+        """One timer for all connections is cheaper than two for each request."""
         self._timer = asyncio.get_running_loop().call_later(seconds, self._dismiss_overdue)
 
     def _dismiss_overdue(self) -> None:
@@ -102,21 +107,24 @@ class Connection(asyncio.BufferedProtocol):
         self._connections = connections
         self._http = H11Protocol(app_state=app_state | {STATE_KEY: self}, **arguments)
         self._task: asyncio.Task[Any] | None = None
-        """That of the request which has been taken on."""
-        self._unwanted_bytes, self._is_lingering = 0, False
-        self.has_asked, self.is_lost = False, False
+        """The task of the admitted request, while there is one."""
+        self._unwanted_bytes = 0
+        self._is_lingering = False
+        self.has_asked = False
+        self.is_lost = False
 
     @property
     def is_paused(self) -> bool:
         return not self._transport.is_reading()
 
     def begin_request(self) -> None:
-        self.has_asked, self._unwanted_bytes = True, 0
+        self.has_asked = True
+        self._unwanted_bytes = 0
         self._connections.start_clock(self)
 
     @contextlib.contextmanager
-    def taken_on(self) -> Iterator[None]:
-        """While a request is read and scored, which have time limits of their own.
+    def admitted(self) -> Iterator[None]:
+        """Stops the idle clock while a request is read and scored, which have their own limits.
 
         If the client hangs up meanwhile, the current task is cancelled.
         """
@@ -145,7 +153,7 @@ class Connection(asyncio.BufferedProtocol):
             self._task.cancel()
         self._connections.remove(self)
         self._http.connection_lost(exc)
-        del self._http  # it refers to this, and the cycle would keep its buffers until a collection
+        del self._http  # breaks a cycle that would keep its buffers until the next collection
 
     def get_buffer(self, sizehint: int) -> memoryview:
         if self._task or self._is_lingering:

@@ -20,6 +20,7 @@ from ctrdist.serve.tensors import Input, Parameterized
 JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_TENSORS = 10_000
 _QUICK_BYTES = 2**14
+"""A body below this size is parsed without pausing the garbage collector."""
 _parsing = threading.Lock()
 """Two threads that paused the collector at once could leave it off."""
 Body = TypeVar("Body", bound=BaseModel)
@@ -37,6 +38,16 @@ class Answer(NamedTuple):
     content: dict[str, Any]
     binary: bytes = b""
     """Any tensors that follow the JSON."""
+
+
+class _Columns(NamedTuple):
+    rows: dict[str, list[Any]]
+    shared: dict[str, Any]
+
+
+class _OutputTensors(NamedTuple):
+    descriptions: list[dict[str, Any]]
+    binary: bytes
 
 
 # Without `fail_fast`, pydantic builds an error for each wrong item, and holds the GIL meanwhile.
@@ -57,13 +68,14 @@ class _InferRequest(Parameterized):
 
 def score(call: Call) -> Answer:
     content = _json_object(call.body)
-    stray = next((key for key in content if key not in _ScoreRequest.model_fields), None)
-    if stray is not None:
-        raise JobError(f"the body may have `rows` and `shared`, but has the key {stray!r}")
+    for key in content:
+        if key not in _ScoreRequest.model_fields:
+            raise JobError(f"the body may have `rows` and `shared`, but has the key {key!r}")
     if isinstance(content.get("rows"), list):
         _check_rows(len(content["rows"]))
     request = _validated(_ScoreRequest, content)
-    lists = [scores.tolist() for scores in _scores(call, request.rows, request.shared).values()]
+    by_output = _scores(call, request.rows, request.shared)
+    lists = [scores.tolist() for scores in by_output.values()]
     tasks = call.model.predictor.job.tasks
     scores = dict(zip(tasks, lists, strict=True)) if tasks else lists[0]
     return Answer(len(request.rows), {"scores": scores, "bundle": call.model.bundle_id})
@@ -76,21 +88,35 @@ def infer(call: Call, name: str, json_length: str | None) -> Answer:
     count = max((tensor.rows for tensor in request.inputs if tensor.rows != 1), default=1)
     _check_rows(count)
     binary = memoryview(call.body)[json_bytes:]
-    rows, shared = _columns(request.inputs, binary, count, call.model.predictor.encoder.columns)
-    outputs, binary_outputs = _outputs(request, _scores(call, rows, shared))
-    content = {"model_name": name, "model_version": "1", "outputs": outputs}
-    content |= {"id": request.id} if request.id else {}
-    return Answer(count, content | {"parameters": {"bundle": call.model.bundle_id}}, binary_outputs)
+    columns = _columns(request.inputs, binary, count, call.model.predictor.encoder.columns)
+    outputs = _outputs(request, _scores(call, columns.rows, columns.shared))
+    content: dict[str, Any] = {
+        "model_name": name,
+        "model_version": "1",
+        "outputs": outputs.descriptions,
+    }
+    if request.id:
+        content["id"] = request.id
+    content["parameters"] = {"bundle": call.model.bundle_id}
+    return Answer(count, content, outputs.binary)
 
 
 def metadata(predictor: Predictor, name: str) -> dict[str, Any]:
     """The types are suggestions: any input may come in any type that its feature can read."""
-    numeric = {f.column for f in predictor.encoder.fields if f.feature.kind == "numeric"}
-    inputs = {c: "FP64" if c in numeric else "BYTES" for c in predictor.encoder.columns}
-    tensors = {"inputs": inputs, "outputs": dict.fromkeys(predictor.job.score_names, "FP32")}
-    return {"name": name, "versions": ["1"], "platform": "ctrdist"} | {
-        key: [{"name": tensor, "datatype": kind, "shape": [-1]} for tensor, kind in kinds.items()]
-        for key, kinds in tensors.items()
+
+    def tensor(name: str, datatype: str) -> dict[str, Any]:
+        return {"name": name, "datatype": datatype, "shape": [-1]}
+
+    encoder = predictor.encoder
+    numeric = {field.column for field in encoder.fields if field.feature.kind == "numeric"}
+    return {
+        "name": name,
+        "versions": ["1"],
+        "platform": "ctrdist",
+        "inputs": [
+            tensor(column, "FP64" if column in numeric else "BYTES") for column in encoder.columns
+        ],
+        "outputs": [tensor(output, "FP32") for output in predictor.job.score_names],
     }
 
 
@@ -133,59 +159,67 @@ def _check_rows(count: int) -> None:
 
 def _columns(
     inputs: Sequence[Input], binary: memoryview, count: int, wanted: Collection[str]
-) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+) -> _Columns:
     """The columns of `count` rows, and the shared values."""
-    rows, shared, seen = dict[str, list[Any]](), dict[str, Any](), set[str]()
-    exact = set(wanted)
-    folded, unread = set(map(fold, exact)), [None] * count
+    columns = _Columns(rows={}, shared={})
+    exact_names = set(wanted)
+    folded_names = set(map(fold, wanted))
+    # The shape [rows, 0] takes no bytes, so only the model's own inputs are cut into rows.
+    unread_column = [None] * count
+    seen = set[str]()
     for tensor in inputs:
         values = tensor.values(binary)
         binary = binary[tensor.parameters.binary_data_size or 0 :]
-        is_read = fold(tensor.name) in folded
-        key = fold(tensor.name) if is_read and tensor.name not in exact else tensor.name
+        is_read = fold(tensor.name) in folded_names
+        is_respelled = is_read and tensor.name not in exact_names
+        key = fold(tensor.name) if is_respelled else tensor.name
         if key in seen:
             raise JobError(f"the input {tensor.name!r} is given twice")
         seen.add(key)
-        if tensor.shape[0] not in (1, count):
-            raise JobError(
-                f"the input {tensor.name!r} has {tensor.shape[0]} rows, and another {count}"
-            )
-        # The shape [rows, 0] takes no bytes, so only the model's own inputs are cut into rows.
-        column = tensor.column(values) if is_read else unread
-        if tensor.shape[0] == count:
-            rows[tensor.name] = column
+        if tensor.rows == count:
+            columns.rows[tensor.name] = tensor.column(values) if is_read else unread_column
+        elif tensor.rows == 1:
+            columns.shared[tensor.name] = tensor.column(values)[0] if is_read else None
         else:
-            shared[tensor.name] = column[0]
+            raise JobError(f"the input {tensor.name!r} has {tensor.rows} rows, and another {count}")
     if binary:
         raise JobError(f"the body has {len(binary):,} bytes more than the inputs' sizes add up to")
-    return rows, shared
+    return columns
 
 
-def _outputs(
-    request: _InferRequest, scores: dict[str, np.ndarray]
-) -> tuple[list[dict[str, Any]], bytes]:
-    """The description of each output, and the bytes of the binary ones."""
-    outputs, binary = [], b""
+def _outputs(request: _InferRequest, scores: dict[str, np.ndarray]) -> _OutputTensors:
+    descriptions = []
+    binary = b""
     for output in request.outputs or [_Output(name=name) for name in scores]:
         values = scores.pop(output.name, None)
         if values is None:
             raise JobError(f"no output {output.name!r}; {suggestion(output.name, scores)}")
-        entry: dict[str, Any] = {"name": output.name, "datatype": "FP32", "shape": [len(values)]}
-        outputs.append(entry)
-        asked = output.parameters.binary_data
-        if request.parameters.binary_data_output if asked is None else asked:
-            entry["parameters"] = {"binary_data_size": values.nbytes}
+        description: dict[str, Any] = {
+            "name": output.name,
+            "datatype": "FP32",
+            "shape": [len(values)],
+        }
+        is_binary = output.parameters.binary_data
+        if is_binary is None:
+            is_binary = request.parameters.binary_data_output
+        if is_binary:
+            description["parameters"] = {"binary_data_size": values.nbytes}
             binary += values.astype("<f4").tobytes()
         else:
-            entry["data"] = values.tolist()
-    return outputs, binary
+            description["data"] = values.tolist()
+        descriptions.append(description)
+    return _OutputTensors(descriptions, binary)
 
 
-def _scores(call: Call, rows: Any, shared: dict[str, Any] | None) -> dict[str, np.ndarray]:
-    predictor, blocks = call.model.predictor, []
-    _check_wanted(call)
+def _scores(
+    call: Call, rows: list[dict[str, Any]] | dict[str, list[Any]], shared: dict[str, Any] | None
+) -> dict[str, np.ndarray]:
+    """By the name of each output."""
+    predictor = call.model.predictor
+    blocks = []
+    _stop_if_abandoned(call)
     for logits in predictor.block_logits(rows, shared):
-        _check_wanted(call)
+        _stop_if_abandoned(call)
         blocks.append(logits)
     scores = predictor.joined_scores(blocks)
     by_task = list(scores.values()) if predictor.job.tasks else [scores]
@@ -195,6 +229,6 @@ def _scores(call: Call, rows: Any, shared: dict[str, Any] | None) -> dict[str, n
     return dict(zip(predictor.job.score_names, by_task, strict=True))
 
 
-def _check_wanted(call: Call) -> None:
+def _stop_if_abandoned(call: Call) -> None:
     if call.abandoned.is_set():
         raise ClientDisconnect

@@ -26,9 +26,10 @@ class Queue:
         # Requests run side by side, one to a core, so each keeps to one thread.
         self._pool = ThreadPoolExecutor(threads, "scoring", torch.set_num_threads, (1,))
         self._free_threads = asyncio.Semaphore(threads)
-        self._limits, self._bytes = limits, 0
+        self._limits = limits
+        self._bytes = 0
         self._waiting = dict[object, float]()
-        """When each request came, oldest first."""
+        """When each waiting request came, oldest first."""
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -36,11 +37,11 @@ class Queue:
     def check_room(self, size: int) -> None:
         """Raises `Overloaded` unless a body of this size can be taken now."""
         now = time.monotonic()
-        longest_wait = now - next(iter(self._waiting.values()), now)
+        oldest_arrival = next(iter(self._waiting.values()), now)
         if (
             len(self._waiting) >= self._limits.queue_length
             or self._bytes + size > self._limits.queue_bytes
-            or longest_wait > self._limits.queue_seconds / 2
+            or now - oldest_arrival > self._limits.queue_seconds / 2
         ):
             raise Overloaded("the queue is full")
 
@@ -86,7 +87,8 @@ class Queue:
             self._free_threads.release()
             if result.cancelled():
                 return
-            if error := done.exception():
+            error = done.exception()
+            if error:
                 result.set_exception(error)
             else:
                 result.set_result(done.result())

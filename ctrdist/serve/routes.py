@@ -34,7 +34,8 @@ HUNG_UP = 499
 """nginx's status for a client that left before its answer. Only the metrics show it."""
 _LONGEST_ERROR = 2000
 """Characters. A message may quote a name from the request, which can be of any length."""
-Protocol = Callable[[Call], Answer]
+Scorer = Callable[[Call], Answer]
+"""Scores a request in one protocol."""
 
 
 class Routes:
@@ -47,14 +48,19 @@ class Routes:
         limits: Limits,
         is_ready: Callable[[], bool],
     ) -> None:
-        self._live, self._token, self._name = live, token, name
-        self._log, self._limits, self._is_ready = log, limits, is_ready
+        self._live = live
+        self._token = token
+        self._name = name
+        self._log = log
+        self._limits = limits
+        self._is_ready = is_ready
         self._uploads = Uploads(limits)
         # Large bodies take seconds and much memory, so they get only some of the cores.
-        self._small, self._large = Queue(cores(), limits), Queue(max(cores() // 2, 1), limits)
+        self._large_bodies = Queue(max(cores() // 2, 1), limits)
+        self._small_bodies = Queue(cores(), limits)
         self._metrics = ServerMetrics(live)
         self._metrics.uploads.set_function(lambda: len(self._uploads))
-        self._metrics.queued.set_function(lambda: len(self._small) + len(self._large))
+        self._metrics.queued.set_function(lambda: len(self._small_bodies) + len(self._large_bodies))
 
     def application(self) -> ASGIApp:
         routes = [
@@ -80,8 +86,8 @@ class Routes:
         return application
 
     def close(self) -> None:
-        self._small.close()
-        self._large.close()
+        self._small_bodies.close()
+        self._large_bodies.close()
 
     async def _alive(self, request: Request) -> Response:
         return JSONResponse({"live": True})
@@ -121,11 +127,11 @@ class Routes:
         infer = functools.partial(protocols.infer, name=self._name, json_length=json_length)
         return await self._counted(request, infer)
 
-    async def _counted(self, request: Request, protocol: Protocol) -> Response:
+    async def _counted(self, request: Request, scorer: Scorer) -> Response:
         """Gives every outcome of a scoring request its status, and counts it."""
         start = time.perf_counter()
         try:
-            response = await self._admitted(request, protocol)
+            response = await self._admitted(request, scorer)
         except HTTPException as error:
             response = await _refusal(request, error)
         except Overloaded as error:
@@ -146,7 +152,7 @@ class Routes:
             self._metrics.seconds.observe(time.perf_counter() - start)
         return response
 
-    async def _admitted(self, request: Request, protocol: Protocol) -> Response:
+    async def _admitted(self, request: Request, scorer: Scorer) -> Response:
         self._check_token(request)
         self._check_name(request)
         if request.headers.get("Content-Encoding", "identity") != "identity":
@@ -155,28 +161,30 @@ class Routes:
         check_size(declared)
         self._queue_for(declared).check_room(declared)
         connection = _connection(request.scope)
-        with connection.taken_on():
+        with connection.admitted():
             body = await self._uploads.read(request)
             # After a large part Uvicorn stops reading, and sees no hang-up until it is asked.
             if connection.is_paused and await request.is_disconnected():
                 raise ClientDisconnect
-            work = functools.partial(self._answer, protocol)
+            work = functools.partial(self._answer, scorer)
             return await self._queue_for(len(body)).run(work, body)
 
     def _queue_for(self, size: int) -> Queue:
-        return self._large if size > self._limits.large_bytes else self._small
+        return self._large_bodies if size > self._limits.large_bytes else self._small_bodies
 
-    def _answer(self, protocol: Protocol, body: bytes, abandoned: threading.Event) -> Response:
+    def _answer(self, scorer: Scorer, body: bytes, abandoned: threading.Event) -> Response:
         """Runs on a scoring thread. An error ends here, as its traceback holds the parsed body."""
         model = self._live.model
         try:
-            answer = protocol(Call(model, body, abandoned))
+            answer = scorer(Call(model, body, abandoned))
             self._metrics.rows.inc(answer.rows)
             response = _response(answer)
         except ClientDisconnect:
             response = Response(status_code=HUNG_UP)
+        except TooLarge as error:
+            response = _failure(413, str(error))
         except JobError as error:
-            response = _failure(413 if isinstance(error, TooLarge) else 400, str(error))
+            response = _failure(400, str(error))
         except Exception:  # a custom head may raise anything
             self._log(f"Error: a request failed.\n{traceback.format_exc()}")
             response = _failure(500, "the server failed; its log has the cause")
@@ -187,8 +195,8 @@ class Routes:
         if not self._token:
             return
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        right = secrets.compare_digest(given.encode("latin-1"), self._token.encode())
-        if not (right and scheme.lower() == "bearer"):
+        matches = secrets.compare_digest(given.encode("latin-1"), self._token.encode())
+        if not (matches and scheme.lower() == "bearer"):
             raise HTTPException(401, "send the bearer token", {"WWW-Authenticate": "Bearer"})
 
     def _check_name(self, request: Request) -> None:

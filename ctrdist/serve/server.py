@@ -20,6 +20,8 @@ from ctrdist.serve.limits import Limits
 from ctrdist.serve.live import LiveBundle
 from ctrdist.serve.routes import Routes
 
+_DISK_POLL_SECONDS = 0.5
+_STORE_POLL_SECONDS = 10
 _SWITCH_SECONDS = 0.0005
 """How soon a scoring thread must give up the GIL. The event loop waits that long after each system
 call, and with Python's 5 ms a few hundred connections would keep a probe waiting for seconds."""
@@ -39,14 +41,15 @@ def run(bundle: str, host: str, port: int, token: str | None, log: Logger, name:
 def _serve(
     live: LiveBundle, host: str, port: int, token: str | None, log: Logger, name: str
 ) -> None:
-    server, bundle = Server(live, token, name, log, Limits()), live.uri
+    server = Server(live, token, name, log, Limits())
     listener = listen(host, port)
     address, port = listener.getsockname()[:2]
     if not (token or ipaddress.ip_address(address).is_loopback):
         log("Warning: anyone who can reach this port can score rows; set CTRDIST_TOKEN.")
-    watching = repeating(server.refresh, 0.5 if storage.is_local(bundle) else 10)
-    with listener, watching, contextlib.suppress(KeyboardInterrupt):
-        log(f"Serving {bundle} at http://{f'[{address}]' if ':' in address else address}:{port}")
+    url_host = f"[{address}]" if listener.family == socket.AF_INET6 else address
+    poll_seconds = _DISK_POLL_SECONDS if storage.is_local(live.uri) else _STORE_POLL_SECONDS
+    with listener, repeating(server.refresh, poll_seconds), contextlib.suppress(KeyboardInterrupt):
+        log(f"Serving {live.uri} at http://{url_host}:{port}")
         server.run([listener])
 
 

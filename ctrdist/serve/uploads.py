@@ -17,15 +17,16 @@ class _Upload:
 
 
 class Uploads:
-    """Only bytes that have arrived take room, and those who fill it are the ones to lose it.
+    """Only bytes that have arrived take room. When it is full, the largest slow upload is evicted.
 
     If the room went to whoever came first, a few stalled clients could keep out all the others.
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._bytes = limits, 0
+        self._limits = limits
+        self._bytes = 0
         self._open = dict[_Upload, None]()
-        """Oldest first."""
+        """An ordered set, oldest first."""
 
     def __len__(self) -> int:
         return len(self._open)
