@@ -4,6 +4,8 @@ import difflib
 import importlib.util
 from collections.abc import Iterable
 
+_MAX_CHOICES = 45
+
 
 class JobError(Exception):
     """The job or its data is wrong, so trying again can't help. The command exits with 2."""
@@ -36,10 +38,13 @@ class StoreError(OSError):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: its nearest spelling, or else the choices."""
     by_lower = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    if nearest:
         return f"did you mean {by_lower[nearest[0]]!r}?"
     shown = list(by_lower.values())
-    return f"the choices are {', '.join(shown[:45])}{', …' if len(shown) > 45 else ''}"
+    if len(shown) > _MAX_CHOICES:
+        shown = [*shown[:_MAX_CHOICES], "…"]
+    return f"the choices are {', '.join(shown)}"
 
 
 def require(extra: str, *modules: str) -> None:

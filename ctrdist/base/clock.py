@@ -4,10 +4,16 @@ import contextlib
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 _MAX_EVENTS = 1000
+
+
+class _Lap(NamedTuple):
+    name: str
+    end: torch.cuda.Event
 
 
 class Clock:
@@ -17,7 +23,8 @@ class Clock:
         self.laps = 0
         self._cuda = device.type == "cuda"
         self._seconds: dict[str, float] = defaultdict(float)
-        self._events: deque[tuple[str, torch.cuda.Event]] = deque()
+        self._cuda_laps: deque[_Lap] = deque()
+        """The first lap is already counted, and its end is where the second starts."""
         self._last = time.perf_counter()
         self._override: str | None = None
         self.lap("start")
@@ -27,14 +34,16 @@ class Clock:
         self.laps += 1
         name = self._override or name
         if self._cuda:
-            self._events.append((name, event := torch.cuda.Event(enable_timing=True)))
-            event.record()
+            end = torch.cuda.Event(enable_timing=True)
+            end.record()
+            self._cuda_laps.append(_Lap(name, end))
             # On ranks that log nothing, events would pile up. `query` doesn't wait.
-            while len(self._events) > _MAX_EVENTS and self._events[1][1].query():
+            while len(self._cuda_laps) > _MAX_EVENTS and self._cuda_laps[1].end.query():
                 self._count_oldest_lap()
         else:
-            self._last, before = time.perf_counter(), self._last
-            self._seconds[name] += self._last - before
+            now = time.perf_counter()
+            self._seconds[name] += now - self._last
+            self._last = now
 
     @contextlib.contextmanager
     def counting_as(self, name: str) -> Iterator[None]:
@@ -46,11 +55,12 @@ class Clock:
 
     def seconds(self) -> dict[str, float]:
         """The total of each name. On CUDA this waits for the device."""
-        while len(self._events) > 1:
-            self._events[1][1].synchronize()
+        while len(self._cuda_laps) > 1:
+            self._cuda_laps[1].end.synchronize()
             self._count_oldest_lap()
         return dict(self._seconds)
 
     def _count_oldest_lap(self) -> None:
-        (_, start), (name, end) = self._events.popleft(), self._events[0]
-        self._seconds[name] += start.elapsed_time(end) / 1000
+        start = self._cuda_laps.popleft().end
+        lap = self._cuda_laps[0]
+        self._seconds[lap.name] += start.elapsed_time(lap.end) / 1000

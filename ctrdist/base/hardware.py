@@ -22,19 +22,31 @@ def cores(root: Path = Path("/")) -> int:
     limits = [len(os.sched_getaffinity(0))]
     for file in _cgroup_files(root, "cpu", "cpu.max", "cpu.cfs_quota_us"):
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            quota, *period = file.read_text().split()
-            period = period or [file.with_name("cpu.cfs_period_us").read_text()]
-            limits += [max(int(quota) // int(period[0]), 1)] if int(quota) > 0 else []
+            quota, period = _cpu_quota(file)
+            if quota > 0:
+                limits.append(max(quota // period, 1))
     return min(limits)
+
+
+def _cpu_quota(file: Path) -> tuple[int, int]:
+    """The microseconds of CPU time for each period, and the period's own."""
+    if file.name == "cpu.max":
+        quota, period = file.read_text().split()
+    else:
+        quota = file.read_text()
+        period = file.with_name("cpu.cfs_period_us").read_text()
+    return int(quota), int(period)
 
 
 def _cgroup_files(root: Path, controller: str, v2: str, v1: str) -> Iterator[Path]:
     """The limit files of our cgroup and its ancestors. A container may have only the topmost."""
     membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        own = PurePath(path.lstrip("/"))
-        for group in (own, *own.parents):
+        cgroup = PurePath(path.lstrip("/"))
+        for group in (cgroup, *cgroup.parents):
             if not controllers:  # cgroup v2
                 yield root / "sys/fs/cgroup" / group / v2
             elif controller in controllers.split(","):

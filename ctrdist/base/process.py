@@ -8,19 +8,24 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from types import FrameType
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+# The options of `mallopt`, from glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_TOP_PAD = -2
+_MMAP_THRESHOLD = -3
 
 
 def reuse_freed_memory() -> None:
     """By default glibc returns each step's buffers to the kernel, which then has to clear fresh
-    pages for the next step. That took a quarter of a step on CPU.
+    pages for the next step. That takes a quarter of a step on CPU.
 
     This can't be undone, so it is only for ctrdist's own processes.
     """
-    for option, size in ((_TRIM_THRESHOLD, 2**30), (_TOP_PAD, 2**26), (_MMAP_THRESHOLD, 2**25)):
-        ctypes.CDLL(None).mallopt(option, size)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(_TOP_PAD, 2**26)
+    libc.mallopt(_MMAP_THRESHOLD, 2**25)
 
 
 @contextlib.contextmanager
@@ -55,7 +60,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
+def attribute(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -76,15 +81,18 @@ def import_path(folders: Iterable[str] = ()) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stop_handler(handler: Callable[[int, Any], None] | None = None) -> Iterator[None]:
+def stop_handler(handler: Callable[[int, FrameType | None], None] | None = None) -> Iterator[None]:
     """Handles SIGINT and SIGTERM inside the block, and then restores the earlier handlers.
 
     Without a `handler`, it only restores them.
     """
-    main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if main}
-    for number in before if handler else ():
-        signal.signal(number, handler)
+    if threading.current_thread() is not threading.main_thread():  # the only one that has signals
+        yield
+        return
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    if handler:
+        for number in before:
+            signal.signal(number, handler)
     try:
         yield
     finally:

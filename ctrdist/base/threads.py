@@ -9,15 +9,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 REQUESTS = 16
 """How many requests to a store one task keeps in flight."""
 
 
 def ahead(
-    work: Callable[[Any], T], items: Iterable[Any], depth: int = 1, threads: int | None = None
+    work: Callable[[Item], T], items: Iterable[Item], depth: int = 1, threads: int | None = None
 ) -> Generator[T, None, None]:
     """Like `map`, but threads work on the next `depth` items while a result is used."""
-    pool, pending = ThreadPoolExecutor(threads or depth), collections.deque[Future[T]]()
+    pool = ThreadPoolExecutor(threads or depth)
+    pending = collections.deque[Future[T]]()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
@@ -31,7 +33,8 @@ def ahead(
 
 def prefetched(items: Iterable[T], depth: int = 1) -> Iterator[T]:
     """Yields `items`, while a thread produces the next `depth` of them."""
-    remaining, end = iter(items), object()
+    remaining = iter(items)
+    end = object()
     made: Iterator[Any] = ahead(lambda _: next(remaining, end), itertools.count(), depth, threads=1)
     return itertools.takewhile(lambda item: item is not end, made)
 
@@ -60,7 +63,8 @@ def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
         action()
 
     ended = threading.Event()
-    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
     try:
         yield
     finally:

@@ -18,8 +18,8 @@ from ctrdist.storage.listing import File, descendants, stat
 from ctrdist.storage.places import is_local, real, resolve, store_errors
 from ctrdist.storage.source import Source
 
-_READS = 10
-_COPIES = 4
+_MAX_READS = 10
+_COPIES_AT_ONCE = 4
 
 
 def read(uri: str) -> bytes:
@@ -27,12 +27,12 @@ def read(uri: str) -> bytes:
     if s3.names(uri):
         with store_errors("read", uri):
             return s3.read(uri)
-    for _ in range(_READS):
+    for _ in range(_MAX_READS):
         with Source(uri) as source:
             content = source.read_at(source.size, 0)
             if is_local(uri) or not source.replaced():
                 return content
-    raise StoreError(f"can't read {uri}: it changed during each of {_READS} reads")
+    raise StoreError(f"can't read {uri}: it changed during each of {_MAX_READS} reads")
 
 
 def read_json(uri: str) -> Any:
@@ -71,7 +71,8 @@ def writing(uri: str, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def _write_to_disk(draft: str, path: str, durable: bool) -> Iterator[BinaryIO]:
-    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
     with open(draft, "wb") as file:
         yield file
         if durable:
@@ -79,8 +80,9 @@ def _write_to_disk(draft: str, path: str, durable: bool) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
     os.replace(draft, path)
     if durable:
-        os.fsync(entries := os.open(folder, os.O_RDONLY))
-        os.close(entries)
+        folder_descriptor = os.open(folder, os.O_RDONLY)
+        os.fsync(folder_descriptor)
+        os.close(folder_descriptor)
 
 
 def _write_to_store(system: fs.FileSystem, draft: str, path: str, uri: str) -> Iterator[BinaryIO]:
@@ -116,7 +118,7 @@ def copy(source: str, target: str, names: Container[str] | None = None) -> None:
             for block in opened.blocks():
                 out.write(block)
 
-    list(ahead(copy_file, descendants(source), _COPIES))
+    list(ahead(copy_file, descendants(source), _COPIES_AT_ONCE))
 
 
 def remove(uri: str) -> None:

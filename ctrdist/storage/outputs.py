@@ -36,5 +36,6 @@ def check_file(
 
 
 def _same(one: str, other: str) -> bool:
-    both_local = storage.is_local(one) and storage.is_local(other)
-    return os.path.samefile(one, other) if both_local else one == other
+    if storage.is_local(one) and storage.is_local(other):
+        return os.path.samefile(one, other)
+    return one == other

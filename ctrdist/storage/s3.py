@@ -14,7 +14,7 @@ import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyarrow import fs
 
@@ -24,8 +24,7 @@ PART_BYTES = 2**24
 PARTS_PER_SIZE = 1000
 """Parts then double in size, so that S3's 10,000 parts hold its largest object, of 5 TB."""
 _PARTS_UNDER_WAY = 8
-_SETTINGS = ("ENDPOINT_URL", "REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
-_PASSING = ("RequestTimeout", "BadDigest", "ExpiredToken", "OperationAborted")
+_TRANSIENT_CODES = ("RequestTimeout", "BadDigest", "ExpiredToken", "OperationAborted")
 """Client errors after which the same request may succeed."""
 _WRITES = ("put_object", "create_multipart_upload", "complete_multipart_upload")
 _ERRNOS = {404: errno.ENOENT, 409: errno.EEXIST, 412: errno.EEXIST, 501: errno.ENOTSUP}
@@ -33,23 +32,36 @@ _ERRNOS = {404: errno.ENOENT, 409: errno.EEXIST, 412: errno.EEXIST, 501: errno.E
 _jitter = random.SystemRandom()
 
 
+class TaggedContent(NamedTuple):
+    content: bytes
+    etag: str
+
+
+class _ClientSettings(NamedTuple):
+    endpoint: str | None
+    region: str | None
+    access_key: str | None
+    secret_key: str | None
+    session_token: str | None
+    attempts: int
+
+
 def names(uri: str) -> bool:
     return uri.startswith("s3://")
 
 
 def file_system(bucket: str) -> fs.FileSystem:
-    return _file_system(bucket, _attempts(), *_settings())
+    return _file_system(bucket, _settings())
 
 
 def read(uri: str) -> bytes:
     """In one request, so it is all of one version."""
-    return read_tagged(uri)[0]
+    return read_tagged(uri).content
 
 
-def read_tagged(uri: str) -> tuple[bytes, str]:
-    """The content and its ETag."""
+def read_tagged(uri: str) -> TaggedContent:
     answer = _request("get_object", uri)
-    return bytes(answer["Body"]), answer["ETag"]
+    return TaggedContent(bytes(answer["Body"]), answer["ETag"])
 
 
 def write_if(uri: str, tag: str | None, content: bytes) -> None:
@@ -86,7 +98,8 @@ class Upload(io.RawIOBase):
     def __init__(self, uri: str) -> None:
         self._request = functools.partial(_request, uri=uri)
         self._id: str | None = None
-        self._held, self._written = bytearray(), 0
+        self._unsent = bytearray()
+        self._written = 0
         self._parts: list[Future[Any]] = []
         self._under_way: collections.deque[Future[Any]] = collections.deque()
         self._pool = ThreadPoolExecutor(_PARTS_UNDER_WAY)
@@ -98,18 +111,20 @@ class Upload(io.RawIOBase):
         return self._written
 
     def write(self, content: Any) -> int:
-        rest = view = memoryview(content).cast("B")
-        while len(rest) > (room := PART_BYTES * self._growth - len(self._held)):
-            self._held += rest[:room]
+        view = memoryview(content).cast("B")
+        rest = view
+        while len(rest) > self._room_in_part:
+            room = self._room_in_part
+            self._unsent += rest[:room]
             rest = rest[room:]
             self._send_part()
-        self._held += rest
+        self._unsent += rest
         self._written += len(view)
         return len(view)
 
     def commit(self) -> None:
         if not self._id:
-            self._request("put_object", Body=self._held)
+            self._request("put_object", Body=self._unsent)
             return
         self._send_part()
         parts = [
@@ -131,17 +146,22 @@ class Upload(io.RawIOBase):
         super().close()
 
     @property
+    def _room_in_part(self) -> int:
+        return PART_BYTES * self._growth - len(self._unsent)
+
+    @property
     def _growth(self) -> int:
+        """The size of the next part, as a multiple of the first."""
         return int(2 ** (len(self._parts) // PARTS_PER_SIZE))
 
     def _send_part(self) -> None:
         self._id = self._id or self._request("create_multipart_upload")["UploadId"]
         while len(self._under_way) * self._growth >= _PARTS_UNDER_WAY:
             self._under_way.popleft().result()
-        part = {"UploadId": self._id, "PartNumber": len(self._parts) + 1, "Body": self._held}
+        part = {"UploadId": self._id, "PartNumber": len(self._parts) + 1, "Body": self._unsent}
         self._parts.append(self._pool.submit(self._request, "upload_part", **part))
         self._under_way.append(self._parts[-1])
-        self._held = bytearray()
+        self._unsent = bytearray()
 
 
 def _request_if(condition: dict[str, str], operation: str, uri: str, **options: Any) -> None:
@@ -164,60 +184,71 @@ def _request(operation: str, uri: str, **options: Any) -> dict[str, Any]:
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
     bucket, _, key = uri.removeprefix("s3://").partition("/")
-    for attempt in range(_attempts()):
+    address = {"Bucket": bucket, "Key": key} if key else {"Bucket": bucket}
+    settings = _settings()
+    for attempt in range(settings.attempts):
         if attempt:
             time.sleep(min(2**attempt / 8, 15) * _jitter.uniform(0.5, 1))
         if operation in _WRITES:  # before each try, as an outage may outlast a lease
             check_fences(uri)
         try:
-            method = getattr(_client(bucket, _attempts(), *_settings()), operation)
-            answer = method(Bucket=bucket, **({"Key": key} if key else {}), **options)
-            return dict(answer) | ({"Body": answer["Body"].read()} if "Body" in answer else {})
+            method = getattr(_client(bucket, settings), operation)
+            answer = dict(method(**address, **options))
+            if "Body" in answer:
+                answer["Body"] = answer["Body"].read()
+            return answer
         except NoCredentialsError as error:
             raise OSError(errno.EACCES, str(error)) from None
         except ClientError as error:
-            status, failure = error.response["ResponseMetadata"]["HTTPStatusCode"], str(error)
+            failure = str(error)
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             code = error.response["Error"].get("Code")
-            may_pass = status == 429 or code in _PASSING or (status >= 500 and status != 501)
-            if not may_pass:
+            is_transient = (
+                status == 429 or code in _TRANSIENT_CODES or (status >= 500 and status != 501)
+            )
+            if not is_transient:
                 raise OSError(_ERRNOS.get(status, errno.EPERM), failure) from None
         except BotoCoreError as error:
             failure = str(error)
     raise OSError(errno.EIO, failure)
 
 
-def _attempts() -> int:
-    """With the back-off, the default outlasts an outage of about a minute."""
-    return max(1, int(os.environ.get("AWS_MAX_ATTEMPTS") or 12))
-
-
-def _settings() -> list[str | None]:
+def _settings() -> _ClientSettings:
     """What the environment gives is passed on explicitly, so that no client looks elsewhere."""
-    return [os.environ.get(f"AWS_{name}") for name in _SETTINGS]
-
-
-@functools.cache
-def _file_system(bucket: str, attempts: int, *settings: str | None) -> fs.FileSystem:
-    endpoint, region, key, secret, token = settings
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
-        access_key=key,
-        secret_key=secret,
-        session_token=token,
-        connect_timeout=5,
-        request_timeout=30,
-        # The "standard" strategy has a quota, which many requests at a time use up in seconds.
-        retry_strategy=fs.AwsDefaultS3RetryStrategy(attempts),
+    return _ClientSettings(
+        endpoint=os.environ.get("AWS_ENDPOINT_URL"),
+        region=os.environ.get("AWS_REGION"),
+        access_key=os.environ.get("AWS_ACCESS_KEY_ID"),
+        secret_key=os.environ.get("AWS_SECRET_ACCESS_KEY"),
+        session_token=os.environ.get("AWS_SESSION_TOKEN"),
+        # With the back-off, the default outlasts an outage of about a minute.
+        attempts=max(1, int(os.environ.get("AWS_MAX_ATTEMPTS") or 12)),
     )
 
 
 @functools.cache
-def _client(bucket: str, attempts: int, *settings: str | None) -> Any:
+def _file_system(bucket: str, settings: _ClientSettings) -> fs.FileSystem:
+    region = settings.region
+    if not region:
+        region = "us-east-1" if settings.endpoint else fs.resolve_s3_region(bucket)
+    return fs.S3FileSystem(
+        endpoint_override=settings.endpoint,
+        region=region,
+        access_key=settings.access_key,
+        secret_key=settings.secret_key,
+        session_token=settings.session_token,
+        connect_timeout=5,
+        request_timeout=30,
+        # The "standard" strategy has a quota, which many requests at a time use up in seconds.
+        retry_strategy=fs.AwsDefaultS3RetryStrategy(settings.attempts),
+    )
+
+
+@functools.cache
+def _client(bucket: str, settings: _ClientSettings) -> Any:
     import boto3
     from botocore.config import Config
 
-    endpoint, _, key, secret, token = settings
     config = Config(
         connect_timeout=5,
         read_timeout=30,
@@ -227,7 +258,11 @@ def _client(bucket: str, attempts: int, *settings: str | None) -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    session = boto3.Session(key, secret, token, _file_system(bucket, attempts, *settings).region)
+    region = _file_system(bucket, settings).region
+    session = boto3.Session(
+        settings.access_key, settings.secret_key, settings.session_token, region
+    )
+    endpoint = settings.endpoint
     if endpoint and "://" not in endpoint:  # which Arrow takes to mean https
         endpoint = f"https://{endpoint}"
     return session.client("s3", endpoint_url=endpoint, config=config)

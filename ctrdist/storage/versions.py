@@ -22,7 +22,8 @@ def read_version(uri: str) -> Version | None:
         if not s3.names(uri):
             return Version(files.read(uri), None)
         with store_errors("read", uri):
-            return Version(*s3.read_tagged(uri))
+            stored = s3.read_tagged(uri)
+            return Version(stored.content, stored.etag)
     except FileNotFoundError:
         return None
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import Any, TypeVar
+import posixpath
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,10 +23,12 @@ def write_sealed(uri: str, manifest: BaseModel, format: Format) -> None:
 
 
 def read_sealed(uri: str, kind: type[Manifest], format: Format, owner: str) -> Manifest:
-    damaged = Damaged(f"{owner} is damaged: its {uri.rpartition('/')[2]} is cut or altered")
+    """`owner` is what messages call the manifest's folder, such as "the bundle PATH"."""
+    damaged = Damaged(f"{owner} is damaged: its {posixpath.basename(uri)} is cut or altered")
     try:
         content = json.loads(storage.read(uri))
-        version, digest = content.pop("version"), content.pop("sha256", None)
+        version = content.pop("version")
+        digest = content.pop("sha256", None)
     except (ValueError, KeyError, AttributeError, TypeError, FileNotFoundError):
         raise damaged from None
     format.check(version, owner)
@@ -38,5 +41,5 @@ def read_sealed(uri: str, kind: type[Manifest], format: Format, owner: str) -> M
         raise JobError(f"{owner} holds {key}, which this ctrdist can't read") from None
 
 
-def _digest(content: Any) -> str:
+def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
