@@ -69,7 +69,7 @@ def test_the_plan_for_terabyte_takes_a_few_megabytes():
     order = Order((130_000,) * 33_847, 65_536, shuffle_rows=2**24)
     tracemalloc.start()
     parts = (order.read(order.round_of(50_000), rank, 64) for rank in range(64))
-    rows = sum(sum(counts) for _, _, counts in parts)
+    rows = sum(sum(part.step_rows) for part in parts)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert order.rows > 4.4e9 and rows == 2**24 and peak < 25e6
@@ -105,7 +105,7 @@ def test_each_row_group_of_held_out_rows_is_decoded_by_one_rank(
 
 def test_in_order_a_rank_reads_only_the_row_groups_that_hold_its_rows():
     order = Order((2**20,) * 2, 65_536, shuffle=False, shuffle_rows=2**21)
-    assert [len(order.read(0, rank, 16)[0]) for rank in range(16)] == [order.steps] * 16
+    assert [len(order.read(0, rank, 16).row_groups) for rank in range(16)] == [order.steps] * 16
 
 
 def test_shards_with_and_without_nullable_columns_are_read_together(tmp_path):
