@@ -18,9 +18,9 @@ class Progress:
 
     def finished(self, job: Job, epoch_steps: int) -> bool:
         patience = job.validation.patience
-        return self.step >= epoch_steps * job.train.epochs or bool(
-            patience and self.since_best >= patience
-        )
+        if patience and self.since_best >= patience:
+            return True
+        return self.step >= epoch_steps * job.train.epochs
 
 
 def skipped_too_many(job: Job, trained: int, skipped: int, run_rows: int) -> bool:
@@ -28,5 +28,8 @@ def skipped_too_many(job: Job, trained: int, skipped: int, run_rows: int) -> boo
 
     One batch is always allowed, and so are the first 100 if the whole run can make up for them.
     """
-    share, batch = job.train.max_skipped_share, job.train.batch_size
-    return skipped > max(share * (trained + skipped), min(share * run_rows, 100 * batch), batch)
+    share = job.train.max_skipped_share
+    batch = job.train.batch_size
+    allowed_so_far = share * (trained + skipped)
+    allowed_early = min(share * run_rows, 100 * batch)
+    return skipped > max(allowed_so_far, allowed_early, batch)

@@ -2,25 +2,39 @@
 
 import contextlib
 import hashlib
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ctrdist import storage
+from ctrdist.base.collectives import all_gathered
 from ctrdist.checkpoint import stored
 from ctrdist.checkpoint.buffers import host_buffers
 from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.stored import CheckpointManifest, RunMetadata, StoredTensor, TensorPiece
 from ctrdist.errors import Damaged, RunError, StoreError
 from ctrdist.stored.formats import CHECKPOINT
+from ctrdist.stored.run_folder import RunFolder
 from ctrdist.stored.seal import write_sealed
 from ctrdist.tables.shard import Part, Shard, replicated_shard
+
+T = TypeVar("T")
+_SAVED_FILE = re.compile(r"\.?(manifest\.json|rank-\d+\.bin)(\.\w{8})?")
+"""Matches a checkpoint's files, and the drafts that `storage.writing` leaves if it is killed."""
+
+
+class _WrittenShard(NamedTuple):
+    name: str
+    tensor: StoredTensor
+    """With the pieces of this shard alone."""
 
 
 class Saver:
@@ -34,25 +48,29 @@ class Saver:
         before_commit: Callable[[], None] = lambda: None,
         on_saved: Callable[[str], None] = lambda uri: None,
     ) -> None:
-        self.origin, self._state, self._before_commit = origin, state, before_commit
+        self.origin = origin
+        self._state = state
+        self._before_commit = before_commit
         self._on_saved = on_saved
-        self._rank, self._run_dir = dist.get_rank(), origin.job.run_dir
+        self._rank = dist.get_rank()
+        self._run = origin.job.folder
         # The saving thread needs its own group: two threads' collectives could be mismatched.
         timeout = timedelta(seconds=origin.job.resources.timeout_seconds + 60)
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._encoder = [
-            replicated_shard(Part.ENCODER.tensor(n), torch.from_numpy(a)) for n, a in fitted.items()
+            replicated_shard(Part.ENCODER.tensor(name), torch.from_numpy(array))
+            for name, array in fitted.items()
         ]
-        self._buffers = host_buffers([shard.tensor for shard in self._own(state())])
+        self._buffers = host_buffers([shard.tensor for shard in self._shards_to_write(state())])
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
 
     def save(self, progress: Progress) -> None:
         self.wait()
-        pairs = zip(self._own(self._state()), self._buffers, strict=True)
+        pairs = zip(self._shards_to_write(self._state()), self._buffers, strict=True)
         copies = [shard._replace(tensor=buffer.copy_(shard.tensor)) for shard, buffer in pairs]
         self._pending = self._thread.submit(
-            self._write, copies + self._own(self._encoder), progress
+            self._write, copies + self._shards_to_write(self._encoder), progress
         )
 
     def check(self) -> None:
@@ -61,7 +79,8 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.result()
 
@@ -69,91 +88,121 @@ class Saver:
         """Waits for a pending save only in a one-worker run: a dead peer could block it."""
         self._thread.shutdown(wait=dist.get_world_size() == 1)
 
-    def _own(self, shards: Sequence[Shard]) -> list[Shard]:
+    def _shards_to_write(self, shards: Sequence[Shard]) -> list[Shard]:
         return [shard for shard in shards if self._rank == 0 or not shard.replicated]
 
     def _write(self, shards: Sequence[Shard], progress: Progress) -> None:
-        uri = stored.folder(self._run_dir, progress.step)
+        uri = self._run.checkpoint(progress.step)
 
-        def write_shards() -> list[tuple[str, StoredTensor]]:
+        def write_shards() -> list[_WrittenShard]:
             with storage.writing(stored.rank_file(uri, self._rank)) as file:
-                return [(shard.name, _write_shard(file, shard, self._rank)) for shard in shards]
+                return [_write_shard(file, shard, self._rank) for shard in shards]
 
         def commit() -> None:
-            tensors: dict[str, StoredTensor] = {}
-            for name, part in (entry for entries in written for entry in entries):
-                if tensors.setdefault(name, part) is not part:
-                    tensors[name].pieces += part.pieces
+            if self._rank != 0:
+                return
+            tensors = _whole_tensors(itertools.chain.from_iterable(written_by_rank))
             self._before_commit()
             manifest = CheckpointManifest(origin=self.origin, progress=progress, tensors=tensors)
-            write_sealed(f"{uri}/manifest.json", manifest, CHECKPOINT)
+            write_sealed(stored.manifest_file(uri), manifest, CHECKPOINT)
             self._on_saved(uri)
-            _prune(self._run_dir, self.origin.job.checkpoint.keep)
+            _prune(self._run, self.origin.job.checkpoint.keep)
 
         try:
-            written = self._together(write_shards)
-            self._together(commit if self._rank == 0 else lambda: None)
+            written_by_rank = self._on_all_ranks(write_shards)
+            self._on_all_ranks(commit)
         except RunError:
             with contextlib.suppress(OSError):  # frees space on a full disk
-                if not storage.exists(f"{uri}/manifest.json"):
+                if not stored.is_checkpoint(uri):
                     storage.remove(stored.rank_file(uri, self._rank))
             raise
 
-    def _together(self, act: Callable[[], Any]) -> list[Any]:
+    def _on_all_ranks(self, act: Callable[[], T]) -> list[T]:
         """Runs `act` and all-gathers the results. If storage fails on one rank, all ranks raise."""
+        outcome: T | Exception
         try:
             outcome = act()
         except OSError as error:
             kind = StoreError if isinstance(error, StoreError) else RunError
             outcome = kind(f"saving failed: {error}. Earlier checkpoints are whole")
-        outcomes: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(outcomes, outcome, self._group)
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
-                raise outcome
-        return outcomes
+        results = []
+        for ranks_outcome in all_gathered(outcome, self._group):
+            if isinstance(ranks_outcome, Exception):
+                raise ranks_outcome
+            results.append(ranks_outcome)
+        return results
 
 
-def _write_shard(file: BinaryIO, shard: Shard, rank: int) -> StoredTensor:
-    (rows, columns), pieces = shard.tensor.shape, []
-    size = max(1, stored.PIECE_BYTES // max(1, columns * shard.tensor.itemsize))
-    for start in range(0, rows if columns else 0, size):
-        block = shard.tensor[start : start + size]
+def _write_shard(file: BinaryIO, shard: Shard, rank: int) -> _WrittenShard:
+    pieces = []
+    for start, block in _row_blocks(shard.tensor):
         content = block.view(-1).view(torch.uint8).numpy().data
-        place = (shard.row + start, len(block), shard.column, columns)
-        pieces.append(TensorPiece(rank, file.tell(), *place, hashlib.sha256(content).hexdigest()))
+        pieces.append(
+            TensorPiece(
+                rank=rank,
+                offset=file.tell(),
+                row=shard.row + start,
+                rows=len(block),
+                column=shard.column,
+                columns=block.shape[1],
+                sha256=hashlib.sha256(content).hexdigest(),
+            )
+        )
         file.write(content)
     dtype: Any = str(shard.tensor.dtype).removeprefix("torch.")
-    return StoredTensor(dtype=dtype, shape=shard.shape, pieces=pieces, scale=shard.scale)
+    tensor = StoredTensor(dtype=dtype, shape=shard.shape, pieces=pieces, scale=shard.scale)
+    return _WrittenShard(shard.name, tensor)
 
 
-def _prune(run_dir: str, keep: int) -> None:
+def _row_blocks(matrix: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Blocks of whole rows and up to `PIECE_BYTES`, each with the number of its first row."""
+    rows, columns = matrix.shape
+    if not columns:
+        return
+    block_rows = max(1, stored.PIECE_BYTES // (columns * matrix.itemsize))
+    for start in range(0, rows, block_rows):
+        yield start, matrix[start : start + block_rows]
+
+
+def _whole_tensors(shards: Iterable[_WrittenShard]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        if shard.name in tensors:
+            tensors[shard.name].pieces += shard.tensor.pieces
+        else:
+            tensors[shard.name] = shard.tensor
+    return tensors
+
+
+def _prune(run: RunFolder, keep: int) -> None:
     """Deletes all but the newest `keep` checkpoints, and the best one that each refers to.
 
     A resume may start from any of them, and then needs its best checkpoint.
     """
     kept: list[Progress] = []
-    for uri in stored.committed(run_dir):
+    for uri in stored.committed(run.uri):
         if len(kept) < keep:
             with contextlib.suppress(Damaged):
                 kept.append(stored.open_checkpoint(uri).progress)
     wanted = {step for progress in kept for step in (progress.step, progress.best_step)}
-    for step in stored.steps_in(run_dir):
+    for step in run.checkpoint_steps():
         if step not in wanted and step < kept[0].step:
-            _remove(stored.folder(run_dir, step))
+            _remove(run.checkpoint(step))
 
 
 def remove_all(run_dir: str) -> None:
-    for step in stored.steps_in(run_dir):
-        _remove(stored.folder(run_dir, step))
+    run = RunFolder(run_dir)
+    for step in run.checkpoint_steps():
+        _remove(run.checkpoint(step))
 
 
 def _remove(checkpoint: str) -> None:
     """Deletes the manifest first. Files that a user has put there stay."""
     names = storage.children(checkpoint)
-    own = [
-        name for name in names if re.fullmatch(r"\.?(manifest\.json|rank-\d+\.bin)(\.\w{8})?", name)
-    ]
-    storage.remove(f"{checkpoint}/manifest.json")
-    for uri in [checkpoint] if own == names else [f"{checkpoint}/{name}" for name in own]:
-        storage.remove(uri)
+    saved_names = [name for name in names if _SAVED_FILE.fullmatch(name)]
+    storage.remove(stored.manifest_file(checkpoint))
+    if saved_names == names:
+        storage.remove(checkpoint)
+    else:
+        for name in saved_names:
+            storage.remove(f"{checkpoint}/{name}")

@@ -5,7 +5,6 @@ Nothing in it is a pickle, and the manifest names no file, so reading a checkpoi
 
 import hashlib
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -24,6 +23,7 @@ from ctrdist.features.encoder import Encoder
 from ctrdist.features.shares import Shares
 from ctrdist.stored.fingerprints import fingerprint
 from ctrdist.stored.formats import CHECKPOINT
+from ctrdist.stored.run_folder import RunFolder
 from ctrdist.stored.seal import read_sealed
 from ctrdist.tables.shard import Part, Shard, TensorName
 
@@ -49,6 +49,10 @@ class StoredTensor(BaseModel):
     pieces: list[TensorPiece]
     scale: float = 1
     """The tensor is the stored values times this."""
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
 
     @property
     def rows(self) -> int:
@@ -83,6 +87,17 @@ class CheckpointManifest(BaseModel):
     tensors: dict[str, StoredTensor]
 
 
+class SavedTotals(NamedTuple):
+    """The tensor `totals`, whose numbers are in this order."""
+
+    loss: float
+    weight: float
+    """The weighted loss, and the rows' weights, summed since the last line of the log."""
+    trained_rows: float
+    skipped_rows: float
+    """These two count from the start of the run."""
+
+
 class _Overlap(NamedTuple):
     """The part of a piece, from `row` and `column` on, that belongs in `target`."""
 
@@ -113,7 +128,7 @@ class Checkpoint:
 
     def tensor(self, name: TensorName) -> Tensor:
         stored = self.tensors[name]
-        whole = torch.empty(stored.rows, stored.columns, dtype=getattr(torch, stored.dtype))
+        whole = torch.empty(stored.rows, stored.columns, dtype=stored.torch_dtype)
         self.read_into(name, whole)
         return whole.view(stored.shape)
 
@@ -125,31 +140,45 @@ class Checkpoint:
 
     def scale_of(self, part: Part) -> float:
         """The scale of the sharded tables' weights, or of their optimizer's state."""
-        own = (t for name, t in self.tensors.items() if TensorName(name).part is part)
-        return min((stored.scale for stored in own), default=1)
+        scales = (
+            stored.scale for name, stored in self.tensors.items() if TensorName(name).part is part
+        )
+        return min(scales, default=1)
 
     @property
     def identity(self) -> str:
         """A hash of its tensors, which is the same wherever it lies."""
-        hashes = {name: [piece.sha256 for piece in t.pieces] for name, t in self.tensors.items()}
+        hashes = {
+            name: [piece.sha256 for piece in stored.pieces] for name, stored in self.tensors.items()
+        }
         return fingerprint("checkpoint", 1, hashes)
 
+    def totals(self) -> SavedTotals:
+        return SavedTotals(*self.tensor(Part.TOTALS.tensor()).tolist())
+
     def rows_trained_and_skipped(self) -> tuple[int, int]:
-        _, _, trained, skipped = self.tensor(Part.TOTALS.tensor()).tolist()
-        return int(trained), int(skipped)
+        totals = self.totals()
+        return int(totals.trained_rows), int(totals.skipped_rows)
 
     def encoder(self, job: Job) -> Encoder:
-        return Encoder(job, {name: t.numpy() for name, t in self.part(Part.ENCODER).items()})
+        fitted = {name: tensor.numpy() for name, tensor in self.part(Part.ENCODER).items()}
+        return Encoder(job, fitted)
 
     def _overlaps(self, shard: Shard) -> Iterator[_Overlap]:
-        target, row, column, filled = shard.tensor.detach(), shard.row, shard.column, 0
-        factor = self.tensors[shard.name].scale / shard.scale
-        for piece in self.tensors[shard.name].pieces:
-            top, bottom = max(row, piece.row), min(row + len(target), piece.row + piece.rows)
-            left = max(column, piece.column)
-            right = min(column + target.shape[1], piece.column + piece.columns)
+        stored = self.tensors[shard.name]
+        factor = stored.scale / shard.scale
+        target = shard.tensor.detach()
+        rows, columns = target.shape
+        filled = 0
+        for piece in stored.pieces:
+            top = max(shard.row, piece.row)
+            bottom = min(shard.row + rows, piece.row + piece.rows)
+            left = max(shard.column, piece.column)
+            right = min(shard.column + columns, piece.column + piece.columns)
             if top < bottom and left < right:
-                place = target[top - row : bottom - row, left - column : right - column]
+                target_rows = slice(top - shard.row, bottom - shard.row)
+                target_columns = slice(left - shard.column, right - shard.column)
+                place = target[target_rows, target_columns]
                 yield _Overlap(
                     shard.name, piece, top - piece.row, left - piece.column, place, factor
                 )
@@ -158,12 +187,16 @@ class Checkpoint:
             raise Damaged(f"the checkpoint {self.uri} is damaged: it lacks a part of {shard.name}")
 
     def _copy(self, overlap: _Overlap) -> None:
-        content, (rows, columns) = self._read(overlap.name, overlap.piece), overlap.target.shape
-        block = content[overlap.row :, overlap.column :][:rows, :columns]
-        overlap.target.copy_(block if overlap.factor == 1 else block.mul_(overlap.factor))
+        content = self._read(overlap.name, overlap.piece)
+        rows, columns = overlap.target.shape
+        block = content[overlap.row : overlap.row + rows, overlap.column : overlap.column + columns]
+        if overlap.factor != 1:
+            block.mul_(overlap.factor)
+        overlap.target.copy_(block)
 
     def _read(self, name: str, piece: TensorPiece) -> Tensor:
-        uri, dtype = rank_file(self.uri, piece.rank), getattr(torch, self.tensors[name].dtype)
+        uri = rank_file(self.uri, piece.rank)
+        dtype = self.tensors[name].torch_dtype
         size = piece.rows * piece.columns * dtype.itemsize
         try:
             with storage.Source(uri) as source:
@@ -177,27 +210,34 @@ class Checkpoint:
 
 
 def folder(run_dir: str, step: int) -> str:
-    return f"{run_dir}/checkpoints/step-{step:09}"
+    return RunFolder(run_dir).checkpoint(step)
+
+
+def steps_in(run_dir: str) -> list[int]:
+    return RunFolder(run_dir).checkpoint_steps()
+
+
+def manifest_file(checkpoint: str) -> str:
+    return f"{checkpoint}/manifest.json"
 
 
 def rank_file(checkpoint: str, rank: int) -> str:
     return f"{checkpoint}/rank-{rank}.bin"
 
 
-def steps_in(run_dir: str) -> list[int]:
-    """The steps of all checkpoint folders, newest first, including unfinished ones."""
-    names = storage.children(f"{run_dir}/checkpoints")
-    return sorted((int(n[5:]) for n in names if re.fullmatch(r"step-\d+", n)), reverse=True)
+def is_checkpoint(uri: str) -> bool:
+    """A checkpoint counts once its manifest is written."""
+    return storage.exists(manifest_file(uri))
 
 
 def committed(run_dir: str) -> Iterator[str]:
     """The checkpoints that have a manifest, newest first."""
-    uris = (folder(run_dir, step) for step in steps_in(run_dir))
-    return (uri for uri in uris if storage.exists(f"{uri}/manifest.json"))
+    run = RunFolder(run_dir)
+    return filter(is_checkpoint, map(run.checkpoint, run.checkpoint_steps()))
 
 
 def open_checkpoint(uri: str) -> Checkpoint:
     manifest = read_sealed(
-        f"{uri}/manifest.json", CheckpointManifest, CHECKPOINT, f"the checkpoint {uri}"
+        manifest_file(uri), CheckpointManifest, CHECKPOINT, f"the checkpoint {uri}"
     )
-    return Checkpoint(uri, **dict(manifest))
+    return Checkpoint(uri, manifest.origin, manifest.progress, manifest.tensors)

@@ -4,7 +4,6 @@ For each array NAME, a file of a delta holds `NAME/length`, the changed rows as 
 their places as `NAME/gaps`, each counted from the one before.
 """
 
-import hashlib
 from collections.abc import Callable
 
 import numpy as np
@@ -46,20 +45,22 @@ def write_delta(
         raise JobError(f"{since} is in {base.dtype}, so a delta from it can't be in {dtype}")
 
     def write(checkpoint: Checkpoint) -> int:
-        manifest, files = manifest_of(run, checkpoint, base.dtype), {}
+        manifest = manifest_of(run, checkpoint, base.dtype)
         manifest.calibration = carried
         if calibrate:
             with as_bundle(checkpoint.uri, log, base.dtype) as whole:
                 manifest.calibration = calibrate(whole)
         old = _counterparts(since, base, manifest)
+        files: stored.FileList = {}
         with publishing(target, stored.DELTA_MANIFEST) as draft:
             for name, tensors in files_of(checkpoint, manifest):
-                manifest.files[name] = _signature(content := safetensors.torch.save(tensors))
+                content = safetensors.torch.save(tensors)
+                manifest.files[name] = stored.content_signature(content)
                 if name != stored.HEAD:
                     new = _comparable(name, tensors)
                     content = safetensors.numpy.save(_changes(old.get(name, {}), new))
                 storage.write(f"{draft}/{name}", content)
-                files[name] = _signature(content)
+                files[name] = stored.content_signature(content)
             delta = DeltaManifest(
                 base=stored.identity(base),
                 base_name=base.job.run_dir,
@@ -68,14 +69,15 @@ def write_delta(
                 onnx=onnx,
             )
             write_sealed(f"{draft}/{stored.DELTA_MANIFEST}", delta, DELTA)
-        return sum(size for size, _ in files.values())
+        return stored.total_bytes(files)
 
     return use_outcome(run, write, log)
 
 
 def patch(bundle: str, delta: str, target: str) -> int:
     """Writes the very files that a full export would. Returns the new bundle's bytes."""
-    base, manifest = stored.read_manifest(bundle), stored.read_delta_manifest(delta)
+    base = stored.read_manifest(bundle)
+    manifest = stored.read_delta_manifest(delta)
     if stored.identity(base) != manifest.base:
         raise JobError(
             f"{delta} applies to another bundle than {bundle}: to the {manifest.bundle.dtype} one "
@@ -87,71 +89,81 @@ def patch(bundle: str, delta: str, target: str) -> int:
             if name == stored.HEAD:
                 content = safetensors.torch.save(tensors)
             else:
-                new = _changed(old.get(name, {}), {key: t.numpy() for key, t in tensors.items()})
+                new = _patched(old.get(name, {}), _as_arrays(tensors))
                 content = safetensors.numpy.save(_as_fitted(new) if name == stored.ENCODER else new)
-            if _signature(content) != manifest.bundle.files[name]:
+            if stored.content_signature(content) != manifest.bundle.files[name]:
                 raise Damaged(f"{delta} does not give the {name} that it was made from")
             storage.write(f"{draft}/{name}", content)
-        had_onnx = any(name.startswith("onnx/") for name in base.files)
+        had_onnx = any(map(stored.is_onnx, base.files))
         return finish(draft, manifest.bundle, manifest.onnx or had_onnx)
 
 
 def _counterparts(uri: str, base: BundleManifest, new: BundleManifest) -> dict[str, Arrays]:
     """The base's arrays, by the name of the new bundle's file. Added tables renumber the files."""
-    files, names = (
-        mapped_files(uri, base.files, f"the bundle {uri}"),
-        {stored.ENCODER: stored.ENCODER},
-    )
-    for table, own in new.shard_files.items():
-        names |= zip(own, base.shard_files.get(table, ()), strict=False)
-    return {name: _comparable(name, files[old]) for name, old in names.items()}
+    base_files = mapped_files(uri, base.files, f"the bundle {uri}")
+    base_names = {stored.ENCODER: stored.ENCODER}
+    for table, new_names in new.table_files.items():
+        base_names |= zip(new_names, base.table_files.get(table, ()), strict=False)
+    return {
+        name: _comparable(name, base_files[base_name]) for name, base_name in base_names.items()
+    }
+
+
+def _as_arrays(tensors: dict[str, Tensor]) -> Arrays:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def _comparable(file: str, tensors: dict[str, Tensor]) -> Arrays:
     """One new key shifts a sorted vocabulary, so it is compared as the key of each row."""
-    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    arrays = _as_arrays(tensors)
     if file != stored.ENCODER:
         return arrays
-    rest = {name: x for name, x in arrays.items() if not name.startswith(VOCABULARY_PARTS)}
-    return rest | {
-        f"vocabulary/{t}": Vocabulary.of(arrays, t).row_keys() for t in tables_in(arrays)
+    comparable = {
+        name: array for name, array in arrays.items() if not name.startswith(VOCABULARY_PARTS)
     }
+    for table in tables_in(arrays):
+        comparable[f"vocabulary/{table}"] = Vocabulary.of(arrays, table).row_keys()
+    return comparable
 
 
 def _as_fitted(arrays: Arrays) -> Arrays:
+    """Undoes `_comparable` for the encoder's arrays."""
     for table in tables_in(arrays):
         arrays |= Vocabulary.from_row_keys(arrays[f"vocabulary/{table}"]).fitted(table)
     return arrays
 
 
 def _changes(old: Arrays, new: Arrays) -> Arrays:
-    found = {}
+    changes = {}
     for name, array in new.items():
-        before, differs = _shared_rows(old.get(name), array, len(array)), np.ones(len(array), bool)
+        before = _old_rows(old.get(name), array, len(array))
         bits = f"u{array.itemsize}"  # so that −0 differs from 0
         unequal = before.view(bits) != array[: len(before)].view(bits)
-        differs[: len(before)] = unequal.any(tuple(range(1, array.ndim)))
+        differs = np.ones(len(array), bool)
+        differs[: len(before)] = unequal.any(axis=tuple(range(1, array.ndim)))
         gaps = np.diff(np.flatnonzero(differs), prepend=0)
-        found[f"{name}/gaps"] = gaps.astype(np.min_scalar_type(gaps.max(initial=0)))
-        found |= {f"{name}/rows": array[differs], f"{name}/length": np.array([len(array)])}
-    return found
+        changes[f"{name}/gaps"] = gaps.astype(np.min_scalar_type(gaps.max(initial=0)))
+        changes[f"{name}/rows"] = array[differs]
+        changes[f"{name}/length"] = np.array([len(array)])
+    return changes
 
 
-def _changed(old: Arrays, changes: Arrays) -> Arrays:
+def _patched(old: Arrays, changes: Arrays) -> Arrays:
     new = {}
     for name in {key.rpartition("/")[0] for key in changes}:
-        gaps, rows, (length,) = (changes[f"{name}/{part}"] for part in ("gaps", "rows", "length"))
-        new[name] = array = np.zeros((length, *rows.shape[1:]), rows.dtype)
-        before = _shared_rows(old.get(name), rows, length)
+        rows = changes[f"{name}/rows"]
+        places = changes[f"{name}/gaps"].cumsum(dtype=np.int64)
+        length = changes[f"{name}/length"].item()
+        before = _old_rows(old.get(name), rows, length)
+        array = np.zeros((length, *rows.shape[1:]), rows.dtype)
         array[: len(before)] = before
-        array[gaps.cumsum(dtype=np.int64)] = rows
+        array[places] = rows
+        new[name] = array
     return new
 
 
-def _shared_rows(old: np.ndarray | None, like: np.ndarray, length: int) -> np.ndarray:
-    fits = old is not None and (old.dtype, old.shape[1:]) == (like.dtype, like.shape[1:])
-    return old[:length] if old is not None and fits else like[:0]
-
-
-def _signature(content: bytes) -> tuple[int, str]:
-    return len(content), hashlib.sha256(content).hexdigest()
+def _old_rows(old: np.ndarray | None, like: np.ndarray, length: int) -> np.ndarray:
+    """Up to `length` rows of `old`, or no rows if it has another type or width than `like`."""
+    if old is None or old.dtype != like.dtype or old.shape[1:] != like.shape[1:]:
+        return like[:0]
+    return old[:length]

@@ -1,8 +1,8 @@
-"""A bundle in storage: safetensors files of the head, the encoder and the tables' shards."""
+"""A bundle in storage: safetensors files of the head, the encoder and the tables."""
 
 import hashlib
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field, field_serializer
@@ -14,23 +14,37 @@ from ctrdist.features.shares import Shares
 from ctrdist.stored.formats import BUNDLE, DELTA
 from ctrdist.stored.seal import read_sealed
 
+MANIFEST = "bundle.json"
 DELTA_MANIFEST = "delta.json"
-MANIFEST, HEAD, ENCODER = "bundle.json", "head.safetensors", "encoder.safetensors"
+HEAD = "head.safetensors"
+ENCODER = "encoder.safetensors"
+ONNX_FOLDER = "onnx"
+
 Dtype = Literal["fp32", "fp16", "int8"]
 Arrays = dict[str, np.ndarray]
 Calibration = list[tuple[float, float]]
 """For each task, the slope and offset that correct its logit."""
-FileList = dict[Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")], tuple[int, str]]
-"""The size and SHA-256 of each file."""
+FileName = Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")]
+"""A name from a manifest, which can't lead out of the bundle's folder."""
+
+
+class FileSignature(NamedTuple):
+    size: int
+    sha256: str
+
+
+FileList = dict[FileName, FileSignature]
 
 
 class TableShape(BaseModel):
     rows: int
     width: int
     shard_rows: int
+    """The rows in each of the table's files but the last."""
 
     @property
     def starts(self) -> range:
+        """The first row of each file."""
         return range(0, self.rows, self.shard_rows)
 
 
@@ -46,8 +60,10 @@ class BundleManifest(BaseModel):
 
     @field_serializer("job")
     def _what_scoring_needs(self, job: Job) -> dict[str, Any]:
-        """No paths of rows, and nothing of how or where it was trained. The seed is there for a
-        head that draws constants."""
+        """Leaves out the paths of rows, and how and where the model was trained.
+
+        The seed stays, for a head that draws constants.
+        """
         sections = {"run_dir", "task", "data", "features", "tasks", "model", "legacy"}
         unused = {
             "data": {"train", "valid", "test", "split", "prepared_dir"},
@@ -57,9 +73,10 @@ class BundleManifest(BaseModel):
         return tree | {"train": {"seed": job.train.seed}}
 
     @property
-    def shard_files(self) -> dict[str, list[str]]:
+    def table_files(self) -> dict[str, list[str]]:
+        """The names of each table's files, in the order of their rows."""
         return {
-            name: [shard_file(number, shard) for shard in range(len(table.starts))]
+            name: [_table_file(number, part) for part in range(len(table.starts))]
             for number, (name, table) in enumerate(self.tables.items())
         }
 
@@ -69,28 +86,44 @@ class DeltaManifest(BaseModel):
     """The `identity` of the bundle that the delta applies to."""
     base_name: str
     bundle: BundleManifest
-    """That of the patched bundle."""
+    """The manifest of the patched bundle."""
     files: FileList
     onnx: bool
 
 
 def identity(manifest: BundleManifest) -> str:
     """A hash of a bundle's weights and encoder."""
-    own = sorted(item for item in manifest.files.items() if not item[0].startswith("onnx/"))
-    return hashlib.sha256(repr(own).encode()).hexdigest()
+    # Stored deltas hold this hash, which is of the `repr` of plain tuples.
+    files = sorted((name, tuple(file)) for name, file in without_onnx(manifest.files).items())
+    return hashlib.sha256(repr(files).encode()).hexdigest()
 
 
-def shard_file(table: int, shard: int) -> str:
-    return f"table-{table:03}-{shard:05}.safetensors"
+def is_onnx(file: str) -> bool:
+    return file.startswith(f"{ONNX_FOLDER}/")
+
+
+def without_onnx(files: FileList) -> FileList:
+    """The files that scoring needs. Users may move the ONNX model away."""
+    return {name: file for name, file in files.items() if not is_onnx(name)}
+
+
+def total_bytes(files: FileList) -> int:
+    return sum(file.size for file in files.values())
+
+
+def _table_file(table: int, part: int) -> str:
+    return f"table-{table:03}-{part:05}.safetensors"
 
 
 def packed(rows: np.ndarray, dtype: Dtype) -> Arrays:
-    """A shard's arrays. An int8 row is `weights · scale + offset`; widths 1 and 2 stay fp32."""
+    """One file's arrays. An int8 row is `weights · scale + offset`; widths 1 and 2 stay fp32."""
     if dtype == "fp16":
         if np.abs(rows).max() > np.finfo(np.float16).max:
             raise JobError("the tables hold numbers too large for fp16; export as fp32 or int8")
         return {"weights": rows.astype(np.float16)}
-    if dtype == "fp32" or rows.shape[1] + 8 >= 4 * rows.shape[1]:
+    width = rows.shape[1]
+    int8_is_smaller = width + 8 < 4 * width  # a row's scale and offset take 8 bytes
+    if dtype == "fp32" or not int8_is_smaller:
         return {"weights": rows}
     offset = rows.min(1, keepdims=True)
     scale = (rows.max(1, keepdims=True) - offset) / 255
@@ -112,22 +145,26 @@ def read_manifest(uri: str) -> BundleManifest:
 
 
 def read_delta_manifest(uri: str) -> DeltaManifest:
-    if not storage.exists(file := f"{uri}/{DELTA_MANIFEST}"):
+    file = f"{uri}/{DELTA_MANIFEST}"
+    if not storage.exists(file):
         raise JobError(f"{uri} is no delta: it has no {DELTA_MANIFEST}; `export --since` makes one")
     return read_sealed(file, DeltaManifest, DELTA, f"the delta {uri}")
 
 
-def signature(path: str) -> tuple[int, str]:
+def signature(path: str) -> FileSignature:
     with open(path, "rb") as file:
-        return os.path.getsize(path), hashlib.file_digest(file, "sha256").hexdigest()
+        return FileSignature(os.path.getsize(path), hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def check_files(folder: str, files: FileList, name: str, contents: bool) -> None:
-    """Checks sizes, and with `contents` checksums. Skips `onnx/`, which users may move away."""
-    for file, (size, digest) in files.items():
-        if file.startswith("onnx/"):
-            continue
-        if not os.path.isfile(path := f"{folder}/{file}"):
-            raise Damaged(f"{name} is damaged: {file} is gone")
-        if os.path.getsize(path) != size or (contents and signature(path)[1] != digest):
-            raise Damaged(f"{name} is damaged: {file} is cut or altered")
+def content_signature(content: bytes) -> FileSignature:
+    return FileSignature(len(content), hashlib.sha256(content).hexdigest())
+
+
+def check_files(folder: str, files: FileList, owner: str, contents: bool) -> None:
+    """Checks sizes, and with `contents` checksums. Messages call the folder `owner`."""
+    for name, expected in without_onnx(files).items():
+        path = f"{folder}/{name}"
+        if not os.path.isfile(path):
+            raise Damaged(f"{owner} is damaged: {name} is gone")
+        if os.path.getsize(path) != expected.size or (contents and signature(path) != expected):
+            raise Damaged(f"{owner} is damaged: {name} is cut or altered")

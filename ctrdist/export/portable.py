@@ -6,7 +6,8 @@ from ctrdist import storage
 from ctrdist.base.console import discard
 from ctrdist.checkpoint.load import use_outcome
 from ctrdist.errors import JobError
-from ctrdist.export.format import MANIFEST, BundleManifest, is_bundle, read_manifest
+from ctrdist.export.format import MANIFEST, BundleManifest, is_bundle, read_manifest, without_onnx
+from ctrdist.stored.run_folder import RunFolder
 
 
 def model_files(path: str, opened: BundleManifest | None) -> dict[str, bytes]:
@@ -15,13 +16,14 @@ def model_files(path: str, opened: BundleManifest | None) -> dict[str, bytes]:
     `opened` is the manifest of the model in memory, as a bundle may have been replaced since.
     """
     if is_bundle(path):
-        if opened and read_manifest(path).files != opened.files:
+        files = read_manifest(path).files
+        if opened and files != opened.files:
             raise JobError(f"{path} now holds another model; load it again")
-        names = [MANIFEST, *(name for name in read_manifest(path).files if "/" not in name)]
-        return {name: storage.read(f"{path}/{name}") for name in names}
-    checkpoint = use_outcome(path, lambda found: found.uri, discard)
-    uris = [file.uri for file in storage.find(checkpoint)]
-    uris += filter(storage.exists, (f"{path}/result.json", f"{path}/profile.json"))
+        return {name: storage.read(f"{path}/{name}") for name in [MANIFEST, *without_onnx(files)]}
+    run = RunFolder(path)
+    checkpoint_uri = use_outcome(path, lambda checkpoint: checkpoint.uri, discard)
+    uris = [file.uri for file in storage.find(checkpoint_uri)]
+    uris += [uri for uri in (run.result, run.profile) if storage.exists(uri)]
     return {uri.removeprefix(f"{path}/"): storage.read(uri) for uri in uris}
 
 

@@ -4,26 +4,30 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterator
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from ctrdist import storage
 from ctrdist.errors import Damaged, JobError
-from ctrdist.export.format import DELTA_MANIFEST, MANIFEST, read_delta_manifest, read_manifest
+from ctrdist.export.format import (
+    DELTA_MANIFEST,
+    MANIFEST,
+    ONNX_FOLDER,
+    FileName,
+    is_onnx,
+    read_delta_manifest,
+    read_manifest,
+)
 from ctrdist.export.scratch import remove_dead, scratch_folder
 
-_OWN_NAME = re.compile(r"(head|encoder|table-\d+-\d+)\.safetensors")
-_READERS: dict[str, Callable[[str], Any]] = {
-    MANIFEST: read_manifest,
-    DELTA_MANIFEST: read_delta_manifest,
-}
+_EXPORTED_NAME = re.compile(r"(head|encoder|table-\d+-\d+)\.safetensors")
 _SEAL = re.compile(rb'\{\s*"version": \d+,\s*"sha256"')
+"""How a manifest from ctrdist begins, even a damaged one."""
 _UNFINISHED = ".unfinished-{manifest}"
 """While files move, this file in the target lists the old and the new ones. After a kill, it tells
-the next export that they are no user's, though no manifest may list them."""
-_FILE_NAMES = TypeAdapter(list[Annotated[str, Field(pattern=r"^(onnx/)?\w[\w.-]*$")]])
+the next export that they are ctrdist's, even if no manifest lists them."""
+_FILE_NAMES = TypeAdapter(list[FileName])
 
 
 @contextlib.contextmanager
@@ -32,7 +36,8 @@ def publishing(target: str, manifest: str = MANIFEST) -> Iterator[str]:
 
     With a delta's `manifest`, the same holds for a delta.
     """
-    old, target = _own_files(target, manifest), storage.real(target)
+    old = _replaceable_files(target, manifest)
+    target = storage.real(target)
     if storage.is_local(target):  # on the same file system, so that files move by renaming
         remove_dead(target)
         remove_dead(os.path.dirname(target))
@@ -43,7 +48,7 @@ def publishing(target: str, manifest: str = MANIFEST) -> Iterator[str]:
     with scratch_folder(parent) as scratch:
         draft = f"{scratch}/new"
         yield draft
-        new = set(_READERS[manifest](draft).files)
+        new = _listed_files(draft, manifest)
         if storage.is_local(target) and not os.path.isdir(target):
             os.rename(draft, target)
         else:
@@ -57,22 +62,23 @@ def _replace_files(draft: str, target: str, old: set[str], new: set[str], manife
         raise JobError(f"{target}/{taken[0]} is not the old bundle's, so it is kept; move it away")
     unfinished = _UNFINISHED.format(manifest=manifest)
     storage.write_json(f"{draft}/{unfinished}", sorted(old | new))
-    for names in ([unfinished], sorted(new), [manifest]):
-        _move(draft, target, names)
+    _move(draft, target, [unfinished])
+    _move(draft, target, sorted(new))
+    _move(draft, target, [manifest])
     for name in old - new:
         storage.remove(f"{target}/{name}")
-    if any(name.startswith("onnx/") for name in old) and not storage.children(f"{target}/onnx"):
-        storage.remove(f"{target}/onnx")
+    onnx_folder = f"{target}/{ONNX_FOLDER}"
+    if any(map(is_onnx, old)) and not storage.children(onnx_folder):
+        storage.remove(onnx_folder)
     storage.remove(f"{target}/{unfinished}")
 
 
-def _own_files(target: str, manifest: str) -> set[str]:
+def _replaceable_files(target: str, manifest: str) -> set[str]:
     """The files of the bundle at `target` and of an unfinished export, without the manifest."""
     if not storage.exists(target):
         return set()
-    foreign = JobError(
-        f"{target} is no {manifest.partition('.')[0]}, so it is not replaced; name another place"
-    )
+    kind = "delta" if manifest == DELTA_MANIFEST else "bundle"
+    foreign = JobError(f"{target} is no {kind}, so it is not replaced; name another place")
     if not storage.is_folder(target):
         raise foreign
     unfinished = _unfinished_files(target, manifest)
@@ -81,13 +87,21 @@ def _own_files(target: str, manifest: str) -> set[str]:
             raise foreign
         return unfinished
     # By name too, as a damaged manifest lists nothing.
-    own = unfinished | {name for name in storage.children(target) if _OWN_NAME.fullmatch(name)}
+    exported = unfinished | {
+        name for name in storage.children(target) if _EXPORTED_NAME.fullmatch(name)
+    }
     try:
-        return own | set(_READERS[manifest](target).files)
+        return exported | _listed_files(target, manifest)
     except JobError:
         if not _SEAL.match(storage.read(f"{target}/{manifest}")):
             raise foreign from None
-        return own
+        return exported
+
+
+def _listed_files(folder: str, manifest: str) -> set[str]:
+    if manifest == DELTA_MANIFEST:
+        return set(read_delta_manifest(folder).files)
+    return set(read_manifest(folder).files)
 
 
 def _unfinished_files(target: str, manifest: str) -> set[str]:

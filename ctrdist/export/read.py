@@ -36,49 +36,58 @@ def open_bundle(uri: str, verify: bool = True, shared: bool = False) -> Bundle:
     A remote bundle is downloaded. With `shared`, this machine's processes share one cached copy.
     """
     manifest = stored.read_manifest(uri)
-    if storage.is_local(uri) or not shared:
-        return _opened(manifest, mapped_files(uri, manifest.files, f"the bundle {uri}", verify))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ctrdist/bundles").expanduser()
-    cache.mkdir(parents=True, exist_ok=True)
-    copy = cache / hashlib.sha256(uri.encode()).hexdigest()[:16]
-    with copy.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not stored.is_bundle(str(copy)) or stored.read_manifest(str(copy)) != manifest:
-            for old in (copy, draft := copy.with_suffix(".draft")):
-                shutil.rmtree(old, ignore_errors=True)
-            storage.copy(uri, str(draft))
-            stored.check_files(str(draft), manifest.files, f"the bundle {uri}", contents=True)
-            draft.rename(copy)
-        files = mapped_files(str(copy), manifest.files, f"the bundle {uri}", verify=False)
-        return _opened(manifest, files)
+    if shared and not storage.is_local(uri):
+        return _opened(manifest, _mapped_from_cache(uri, manifest))
+    return _opened(manifest, mapped_files(uri, manifest.files, f"the bundle {uri}", verify))
 
 
 def open_copy(uri: str) -> Bundle:
     """Opens a private copy, which later writes to the bundle's files can't reach."""
     manifest = stored.read_manifest(uri)
     with tempfile.TemporaryDirectory() as folder:
-        storage.copy(uri, folder, [name for name in manifest.files if "/" not in name])
+        storage.copy(uri, folder, stored.without_onnx(manifest.files))
         return _opened(manifest, mapped_files(folder, manifest.files, f"the bundle {uri}"))
 
 
-def mapped_files(uri: str, files: stored.FileList, name: str, verify: bool = True) -> Files:
+def mapped_files(uri: str, files: stored.FileList, owner: str, verify: bool = True) -> Files:
     """Checks a folder's safetensors files, and maps them. A remote folder is downloaded."""
     if not storage.is_local(uri):
         with tempfile.TemporaryDirectory() as folder:  # mapped files stay readable once deleted
             storage.copy(uri, folder)
-            return mapped_files(folder, files, name, verify)
-    stored.check_files(uri, files, name, verify)
-    return {file: _mapped(f"{uri}/{file}") for file in files if not file.startswith("onnx/")}
+            return mapped_files(folder, files, owner, verify)
+    stored.check_files(uri, files, owner, verify)
+    return {name: _mapped(f"{uri}/{name}") for name in stored.without_onnx(files)}
+
+
+def _mapped_from_cache(uri: str, manifest: stored.BundleManifest) -> Files:
+    """The first process to take the lock downloads the bundle, and checks its contents."""
+    owner = f"the bundle {uri}"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ctrdist/bundles").expanduser()
+    cache.mkdir(parents=True, exist_ok=True)
+    copy = cache / hashlib.sha256(uri.encode()).hexdigest()[:16]
+    draft = copy.with_suffix(".draft")
+    with copy.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stored.is_bundle(str(copy)) or stored.read_manifest(str(copy)) != manifest:
+            shutil.rmtree(copy, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
+            storage.copy(uri, str(draft))
+            stored.check_files(str(draft), manifest.files, owner, contents=True)
+            draft.rename(copy)
+        return mapped_files(str(copy), manifest.files, owner, verify=False)
 
 
 def _opened(manifest: stored.BundleManifest, files: Files) -> Bundle:
-    encoder = Encoder(manifest.job, {key: t.numpy() for key, t in files[stored.ENCODER].items()})
+    fitted = {name: tensor.numpy() for name, tensor in files[stored.ENCODER].items()}
+    encoder = Encoder(manifest.job, fitted)
     network = Network(manifest.job, encoder.layout).eval()
     network.load_state_dict(files[stored.HEAD])
     if manifest.calibration:
         network.calibration = torch.tensor(manifest.calibration).T
-    shards = manifest.shard_files.items()
-    return Bundle(manifest, encoder, network, {t: [files[f] for f in own] for t, own in shards})
+    tables: dict[str, StoredTable] = {
+        table: [files[name] for name in names] for table, names in manifest.table_files.items()
+    }
+    return Bundle(manifest, encoder, network, tables)
 
 
 def _mapped(path: str) -> dict[str, Tensor]:

@@ -29,7 +29,8 @@ def scratch_folder(parent: str) -> Iterator[str]:
         try:
             with contextlib.suppress(OSError):  # where there are no locks, nothing is cleaned up
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if os.fstat(lock.fileno()).st_nlink:
+            still_exists = os.fstat(lock.fileno()).st_nlink > 0
+            if still_exists:
                 yield str(folder)
                 return
         finally:

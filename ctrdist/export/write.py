@@ -1,4 +1,4 @@
-"""A checkpoint becomes a bundle, one shard of one table at a time."""
+"""A checkpoint becomes a bundle, one file at a time."""
 
 import contextlib
 import tempfile
@@ -24,6 +24,7 @@ from ctrdist.stored.seal import write_sealed
 from ctrdist.tables.shard import Part
 
 SHARD_BYTES = 2**27
+"""The most that one of a table's files holds, in fp32."""
 
 
 def write_bundle(
@@ -38,7 +39,8 @@ def write_bundle(
 
     `calibrate` gets the uncalibrated bundle's folder.
     """
-    if dtype not in (dtypes := typing.get_args(bundle.Dtype)):
+    dtypes = typing.get_args(bundle.Dtype)
+    if dtype not in dtypes:
         raise JobError(f"no dtype {dtype!r}; {suggestion(dtype, dtypes)}")
 
     def write(checkpoint: Checkpoint) -> int:
@@ -66,10 +68,12 @@ def as_bundle(source: str, log: Logger, dtype: bundle.Dtype = "fp32") -> Iterato
 
 
 def _check_skipped(run: str, checkpoint: Checkpoint) -> None:
-    job, (trained, skipped) = checkpoint.origin.job, checkpoint.rows_trained_and_skipped()
-    if checkpoint.progress.finished(job, checkpoint.origin.epoch_steps) and skipped_too_many(
-        job, trained, skipped, trained + skipped
-    ):
+    job = checkpoint.origin.job
+    totals = checkpoint.totals()
+    trained = int(totals.trained_rows)
+    skipped = int(totals.skipped_rows)
+    is_finished = checkpoint.progress.finished(job, checkpoint.origin.epoch_steps)
+    if is_finished and skipped_too_many(job, trained, skipped, trained + skipped):
         raise Diverged(
             f"the run {run} skipped {skipped / (trained + skipped):.0%} of its rows, as their loss "
             f"was not finite. To export it all the same, name {checkpoint.uri}"
@@ -77,15 +81,14 @@ def _check_skipped(run: str, checkpoint: Checkpoint) -> None:
 
 
 def manifest_of(run: str, checkpoint: Checkpoint, dtype: bundle.Dtype) -> bundle.BundleManifest:
-    """Without its list of files."""
+    """A checkpoint's bundle manifest, with no files listed yet."""
     if checkpoint.uri != run:
         _check_skipped(run, checkpoint)
-    origin, tables = checkpoint.origin, {}
+    origin = checkpoint.origin
+    tables = {}
     for name, width in origin.widths.items():
-        rows, shard_rows = (
-            checkpoint.tensors[Part.TABLES.tensor(name)].rows,
-            SHARD_BYTES // (4 * width),
-        )
+        rows = checkpoint.tensors[Part.TABLES.tensor(name)].rows
+        shard_rows = SHARD_BYTES // (4 * width)
         tables[name] = bundle.TableShape(rows=rows, width=width, shard_rows=shard_rows)
     step = checkpoint.progress.step
     return bundle.BundleManifest(
@@ -103,9 +106,12 @@ def files_of(
         raise broken
     yield bundle.HEAD, head
     fitted = checkpoint.part(Part.ENCODER).items()
-    yield bundle.ENCODER, {name: x for name, x in fitted if not name.startswith("history/")}
+    yield (
+        bundle.ENCODER,
+        {name: tensor for name, tensor in fitted if not name.startswith("history/")},
+    )
     for name, table in manifest.tables.items():
-        for file, start in zip(manifest.shard_files[name], table.starts, strict=True):
+        for file, start in zip(manifest.table_files[name], table.starts, strict=True):
             block = torch.empty(min(table.shard_rows, table.rows - start), table.width)
             checkpoint.read_into(Part.TABLES.tensor(name), block, start)
             if not all(extreme.isfinite() for extreme in block.aminmax()):
@@ -120,9 +126,9 @@ def finish(draft: str, manifest: bundle.BundleManifest, onnx: bool) -> int:
     if onnx:
         from ctrdist.export.onnx import write_onnx
 
-        write_onnx(open_bundle(draft, verify=False), f"{draft}/onnx")
+        write_onnx(open_bundle(draft, verify=False), f"{draft}/{bundle.ONNX_FOLDER}")
         _seal(draft, manifest)
-    return sum(size for size, _ in manifest.files.values())
+    return bundle.total_bytes(manifest.files)
 
 
 def _seal(folder: str, manifest: bundle.BundleManifest) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ctrdist import storage
 from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
-from ctrdist.checkpoint.stored import committed, steps_in
+from ctrdist.checkpoint.stored import committed
 from ctrdist.errors import JobError, Stopped
 from ctrdist.launch.start import resume
 from ctrdist.loading.batch import read_ahead
@@ -170,7 +170,7 @@ def test_a_stop_saves_at_once_and_resumes(tmp_path):
 
     with pytest.raises(Stopped, match="saved at step"):
         train(broken, TWO, stopping)
-    assert 0 < steps_in(broken.run_dir)[0] < 14
+    assert 0 < broken.folder.checkpoint_steps()[0] < 14
     status.clear(broken.run_dir)
     assert train(broken, TWO)["rows_trained"] == train(unbroken, TWO)["rows_trained"]
     assert_same(tensors_of(broken.run_dir), tensors_of(unbroken.run_dir), EXACT)
@@ -179,7 +179,8 @@ def test_a_stop_saves_at_once_and_resumes(tmp_path):
 def test_saves_come_by_time_and_the_newest_are_kept(tmp_path):
     changes = {"checkpoint": {"every_seconds": 1e-9, "keep": 3}, "data.valid": None}
     train(job := make_job(tmp_path, changes), TWO)
-    assert len(steps_in(job.run_dir)) == 3 and steps_in(job.run_dir)[0] == 7
+    steps = job.folder.checkpoint_steps()
+    assert len(steps) == 3 and steps[0] == 7
 
 
 def test_a_finished_run_is_left_alone_but_can_have_more_epochs(tmp_path):
