@@ -24,41 +24,43 @@ class Scales(NamedTuple):
 
 class Decay:
     def __init__(self, settings: Tables, layout: Layout, device: torch.device) -> None:
-        self._settings, self._scales, self._last_lr = settings, Scales(), 0.0
+        self._settings = settings
+        self._scales = Scales()
         cuda = device.type == "cuda"
+        self._pending_lr: float | None = None
+        """The learning rate of a step whose decay is not in the scales yet."""
         self._was_finite = torch.zeros((), dtype=torch.bool, pin_memory=cuda)
-        self._copied, self._pending = torch.cuda.Event() if cuda else None, False
-        sharded = [layout.tables[x.table] > settings.replicate_up_to for x in layout.lookups]
-        groups = {x.group: [i] for i, x in enumerate(layout.lookups)} | layout.groups
-        self._sharded = {
-            group: torch.tensor([[sharded[i]] for i in own], device=device)
-            for group, own in groups.items()
+        self._flag_copied = torch.cuda.Event() if cuda else None
+        sharded = [
+            layout.tables[lookup.table] > settings.replicate_up_to for lookup in layout.lookups
+        ]
+        # `layout.groups` leaves out the sequences, each of which is a group of its own.
+        groups = {lookup.group: [i] for i, lookup in enumerate(layout.lookups)} | layout.groups
+        self._is_sharded = {
+            group: torch.tensor([[sharded[i]] for i in lookups], device=device)
+            for group, lookups in groups.items()
         }
+        """[lookups, 1] for each group."""
 
     def after_step(self, lr: float, is_finite: Tensor) -> None:
         """The flag is read in the next step, by when the GPU has long computed it."""
         if self._settings.l2 or self._settings.forget:
             self._was_finite.copy_(is_finite, non_blocking=True)
-            self._last_lr, self._pending = lr, True
-            if self._copied:
-                self._copied.record()
+            self._pending_lr = lr
+            if self._flag_copied:
+                self._flag_copied.record()
 
     @property
     def scales(self) -> Scales:
-        if self._pending and self._copied:
-            self._copied.synchronize()
-        if self._pending and self._was_finite:
-            kept = (
-                max(1 - self._last_lr * self._settings.l2, SMALLEST_SCALE),
-                1 - self._settings.forget,
-            )
-            self._scales = Scales(self._scales.weights * kept[0], self._scales.sums * kept[1])
-        self._pending = False
+        if self._pending_lr is not None:
+            self._apply_step(self._pending_lr)
+            self._pending_lr = None
         return self._scales
 
     @scales.setter
     def scales(self, scales: Scales) -> None:
-        self._scales, self._pending = scales, False
+        self._scales = scales
+        self._pending_lr = None
 
     def true_values(self, looked_up: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._times(self.scales.weights, looked_up)
@@ -66,8 +68,23 @@ class Decay:
     def kernel_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._times(self.scales.sums**-0.5, gradients)
 
+    def _apply_step(self, lr: float) -> None:
+        if self._flag_copied:
+            self._flag_copied.synchronize()
+        if self._was_finite:
+            weights_kept = max(1 - lr * self._settings.l2, SMALLEST_SCALE)
+            sums_kept = 1 - self._settings.forget
+            self._scales = Scales(
+                self._scales.weights * weights_kept, self._scales.sums * sums_kept
+            )
+
     def _times(self, factor: float, groups: dict[str, Tensor]) -> dict[str, Tensor]:
         """Replicated tables are left as they are: the dense optimizer decays them."""
         if factor == 1:
             return groups
-        return {g: x * ((factor * (own := self._sharded[g])) + ~own) for g, x in groups.items()}
+        scaled = {}
+        for group, values in groups.items():
+            is_sharded = self._is_sharded[group]
+            factor_or_one = factor * is_sharded + ~is_sharded
+            scaled[group] = values * factor_or_one
+        return scaled

@@ -1,9 +1,10 @@
 """What moves between ranks for a lookup: ids to the tables' owners, vectors back, and gradients."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ctrdist.base.clock import Clock
@@ -12,31 +13,42 @@ from ctrdist.loading.batch import Batch
 Groups = dict[str, Tensor]
 """[rows, lookups, padded width] for each group, and [positions, padded width] for a sequence's."""
 Copy = Callable[[np.ndarray | None], Any]
-"""Copies an array to the device."""
+"""Copies an array to the device. None stays None."""
+Adjust = Callable[[Tensor], Tensor]
+"""Changes a gradient before it is applied, as clipping does."""
 
 
-class Ids(NamedTuple):
-    """A batch's ids, on their way or arrived."""
+class OnDevice(Protocol):
+    """A tensor, or a TorchRec object that holds some."""
 
-    parts: Sequence[Any]
-    """Once they have arrived: the tensors and TorchRec objects that the lookup reads."""
-    details: Any
+    def record_stream(self, stream: torch.Stream, /) -> None: ...
 
 
-class Exchange(Protocol):
+class Ids(Protocol):
+    """A batch's ids, on their way or arrived. Each exchange has its own kind."""
+
+    @property
+    def parts(self) -> Sequence[OnDevice]:
+        """Once they have arrived: all the device memory that the lookup reads."""
+
+
+ExchangedIds = TypeVar("ExchangedIds", bound=Ids)
+
+
+class Exchange(Protocol[ExchangedIds]):
     """Every rank calls these in this order. Ids may be several batches ahead of the lookup."""
 
-    def send_ids(self, batch: Batch, copy: Copy) -> Ids: ...
+    def send_ids(self, batch: Batch, copy: Copy) -> ExchangedIds: ...
 
-    def wait_for_sizes(self, ids: Ids) -> Ids: ...
+    def wait_for_sizes(self, ids: ExchangedIds) -> ExchangedIds: ...
 
-    def wait_for_ids(self, ids: Ids) -> Ids: ...
+    def wait_for_ids(self, ids: ExchangedIds) -> ExchangedIds: ...
 
-    def look_up(self, ids: Ids, clock: Clock) -> Groups:
+    def look_up(self, ids: ExchangedIds, clock: Clock) -> Groups:
         """This rank's rows, in fp32 and detached. Without gradients, they also travel in fp32."""
 
     def send_gradients(self, gradients: Groups) -> None:
-        """Those of the last lookup. This changes no table yet."""
+        """Takes the gradients of the last lookup. This changes no table yet."""
 
-    def apply_gradients(self, adjust: Callable[[Tensor], Tensor] | None) -> None:
+    def apply_gradients(self, adjust: Adjust | None) -> None:
         """Runs the kernels' backward passes on `adjust(gradient)`, or on none if it is None."""

@@ -27,37 +27,42 @@ def fill(
     `only` has the sorted rows to fill in each table. By default all are filled.
     """
 
-    def fill_block(shard: Shard, start: int) -> None:
-        table, (rows, columns) = shard.name.path, shard.tensor.shape
-        first, stop = max(start, shard.row), min(start + BLOCK_ROWS, shard.row + rows)
-        chosen = None if only is None else rows_between(only[table], first, stop)
+    def fill_block(shard: Shard, block_start: int) -> None:
+        table = shard.name.path
+        rows, columns = shard.tensor.shape
+        start = max(block_start, shard.row)
+        stop = min(block_start + BLOCK_ROWS, shard.row + rows)
+        chosen = None if only is None else rows_between(only[table], start, stop)
         if chosen is not None and not len(chosen):
             return
-        random = np.random.default_rng([job.train.seed, zlib.crc32(table.encode()), start])
-        block = np.zeros((stop - start, shard.shape[1]), np.float32)
+        # The block is drawn from its first row and at its full width, however the table is cut.
+        random = np.random.default_rng([job.train.seed, zlib.crc32(table.encode()), block_start])
+        block = np.zeros((stop - block_start, shard.shape[1]), np.float32)
         block[:, : widths[table]] = random.standard_normal((len(block), widths[table]), np.float32)
         block *= np.float32(job.model.init_std)
-        own = torch.from_numpy(block[first - start :, shard.column : shard.column + columns])
+        drawn = torch.from_numpy(
+            block[start - block_start :, shard.column : shard.column + columns]
+        )
         if shard.tensor.is_cuda:
             torch.cuda.set_device(shard.tensor.device)  # a new thread starts on GPU 0
-        target = shard.tensor[first - shard.row : stop - shard.row]
+        target = shard.tensor[start - shard.row : stop - shard.row]
         if chosen is None:
-            target.copy_(own)
+            target.copy_(drawn)
         else:
-            target[chosen] = own[chosen].to(target)
+            target[chosen] = drawn[chosen].to(target)
         on_progress()
 
-    blocks = [
-        (shard, start)
-        for shard in shards
-        for start in range(
-            shard.row - shard.row % BLOCK_ROWS, shard.row + len(shard.tensor), BLOCK_ROWS
-        )
-    ]
+    blocks = [(shard, start) for shard in shards for start in _block_starts(shard)]
     with ThreadPoolExecutor(threads, "first-values") as pool:  # NumPy draws without the GIL
         list(pool.map(lambda block: fill_block(*block), blocks))
 
 
 def rows_between(rows: np.ndarray, start: int, stop: int) -> torch.Tensor:
-    """Those of the sorted `rows` from `start` up to `stop`, counted from `start`."""
-    return torch.from_numpy(rows[slice(*np.searchsorted(rows, [start, stop]))] - start).long()
+    """The sorted `rows` that are from `start` up to `stop`, counted from `start`."""
+    first, last = np.searchsorted(rows, [start, stop])
+    return torch.from_numpy(rows[first:last] - start).long()
+
+
+def _block_starts(shard: Shard) -> range:
+    """The first row of each of the table's blocks that the shard overlaps."""
+    return range(shard.row - shard.row % BLOCK_ROWS, shard.row + len(shard.tensor), BLOCK_ROWS)

@@ -7,8 +7,8 @@ TorchRec would first exchange the ids' counts and lengths, and make the host wai
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ctrdist.base.clock import Clock
+from ctrdist.base.collectives import all_gathered
 from ctrdist.features.layout import Layout
 from ctrdist.loading.batch import Batch
-from ctrdist.tables.exchange import Copy, Groups, Ids
+from ctrdist.tables.exchange import Adjust, Copy, Groups
 from ctrdist.tables.torchrec_internals import Kernel
 
 
-class SingleIds(Protocol):
+class SingleIdKernel(Protocol):
     """A kernel that looks up one id per row in each of its `lookups`."""
 
     lookups: list[int]
@@ -35,10 +36,12 @@ class SingleIds(Protocol):
 
 
 class FbgemmKernel:
-    """A `SingleIds` for any device, data type and optimizer."""
+    """A `SingleIdKernel` for any device, data type and optimizer."""
 
     def __init__(self, kernel: Kernel, device: torch.device) -> None:
-        self.lookups, self._module, self._output = kernel.lookups, kernel.module, torch.empty(0)
+        self.lookups = kernel.lookups
+        self._module = kernel.module
+        self._output = torch.empty(0)
         self._offsets = functools.lru_cache(4)(
             lambda bags: torch.arange(bags + 1, dtype=torch.int32, device=device)
         )
@@ -51,11 +54,25 @@ class FbgemmKernel:
         self._output.backward(gradients)
 
 
-class _Shuffle(NamedTuple):
-    """For one number of rows: how the flat vectors, as they arrive, become the flat groups."""
+class FixedIds(NamedTuple):
+    sharded: Tensor
+    """[this rank's lookups, all ranks' rows]. While `arriving`, [ranks · those lookups, rows]."""
+    replicated: Tensor
+    """[replicated lookups, rows]"""
+    arriving: dist.Work | None = None
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        return self.sharded, self.replicated
+
+
+class _Permutation(NamedTuple):
+    """Between the flat vectors as they arrive, and the flat groups. None if the orders agree.
+
+    An index counts in runs of `FixedExchange._run_floats` floats.
+    """
 
     to_groups: Tensor | None
-    """An index of runs of `_unit` floats. None if they arrive in order."""
     to_owners: Tensor | None
 
 
@@ -66,127 +83,179 @@ class FixedExchange:
         self,
         layout: Layout,
         widths: Sequence[int],
-        sharded: Sequence[SingleIds],
-        replicated: Sequence[SingleIds],
+        sharded: Sequence[SingleIdKernel],
+        replicated: Sequence[SingleIdKernel],
         device: torch.device,
         bf16: bool,
     ) -> None:
         """`widths` has the padded width of each lookup."""
-        self._widths, self._groups, self._device = widths, layout.groups, device
-        self._world, self._unit = dist.get_world_size(), math.gcd(*widths)
+        self._widths = widths
+        self._groups = layout.groups
+        self._sharded = sharded
+        self._replicated = replicated
+        self._device = device
+        self._world = dist.get_world_size()
         self._sent_as = torch.bfloat16 if bf16 and self._world > 1 else torch.float32
-        self._sharded, self._replicated = sharded, replicated
-        own = [i for kernel in self._sharded for i in kernel.lookups]
-        owned: list[Any] = [None] * self._world
-        dist.all_gather_object(owned, own)
-        self._travels = self._world > 1 and any(owned)
-        self._blocks = [*owned, *(kernel.lookups for kernel in self._replicated)]
-        """The lookups of each rank, and then of each kernel of replicated tables."""
-        self._order = np.array(list(itertools.chain(*self._blocks)))
-        self._counts = [len(lookups) for lookups in owned]
-        self._floats = [sum(widths[i] for i in lookups) for lookups in owned]
-        self._own_count, self._own_floats = len(own), sum(widths[i] for i in own)
-        self._shuffle = functools.lru_cache(4)(self._new_shuffle)
-        self._outputs: list[Tensor] = []
+        self._run_floats = math.gcd(*widths)
+
+        local_lookups = [lookup for kernel in sharded for lookup in kernel.lookups]
+        lookups_by_rank = all_gathered(local_lookups)
+        self._crosses_ranks = self._world > 1 and any(lookups_by_rank)
+        self._lookups_by_owner = [*lookups_by_rank, *(kernel.lookups for kernel in replicated)]
+        """An owner is a rank, or after the ranks a kernel of replicated tables."""
+        self._lookup_order = np.array(list(itertools.chain(*self._lookups_by_owner)))
+        self._lookup_counts = [len(lookups) for lookups in lookups_by_rank]
+        self._row_floats = [sum(widths[i] for i in lookups) for lookups in lookups_by_rank]
+        """For each rank, the floats that its lookups give for one row."""
+        self._local_lookup_count = len(local_lookups)
+        self._local_row_floats = sum(widths[i] for i in local_lookups)
+        self._permutation = functools.lru_cache(4)(self._new_permutation)
+
+        # What a step keeps between its lookup and its update.
+        self._sharded_outputs: list[Tensor] = []
+        self._replicated_outputs: list[Tensor] = []
         self._gradients: list[Tensor] = []
-        self._sending: Any = None
+        """One for all sharded kernels together, and then one for each replicated kernel."""
+        self._gradients_arriving: dist.Work | None = None
 
-    def send_ids(self, batch: Batch, copy: Copy) -> Ids:
-        ids = batch.ids.reshape(len(self._widths), -1)[self._order]
+    def send_ids(self, batch: Batch, copy: Copy) -> FixedIds:
+        ids = batch.ids.reshape(len(self._widths), -1)[self._lookup_order]
         if batch.lengths is not None:
-            ids = np.pad(ids, [(0, 0), (0, len(batch.lengths) // len(ids) - ids.shape[1])])
-        on_device, rows, sharded = copy(ids), ids.shape[1], sum(self._counts)
-        received, sending = on_device[:sharded], None
-        if self._travels:
-            sent, received = received, on_device.new_empty(self._world * self._own_count, rows)
-            sizes = [self._own_count] * self._world, self._counts
-            sending = dist.all_to_all_single(received, sent, *sizes, async_op=True)
-        return Ids([received, on_device[sharded:]], sending)
+            padded_rows = len(batch.lengths) // len(ids)
+            ids = np.pad(ids, [(0, 0), (0, padded_rows - ids.shape[1])])
+        on_device = copy(ids)
+        sharded_count = sum(self._lookup_counts)
+        sharded = on_device[:sharded_count]
+        replicated = on_device[sharded_count:]
+        if not self._crosses_ranks:
+            return FixedIds(sharded, replicated)
+        received = on_device.new_empty(self._world * self._local_lookup_count, ids.shape[1])
+        received_sizes = [self._local_lookup_count] * self._world
+        arriving = dist.all_to_all_single(
+            received, sharded, received_sizes, self._lookup_counts, async_op=True
+        )
+        return FixedIds(received, replicated, arriving)
 
-    def wait_for_sizes(self, ids: Ids) -> Ids:
+    def wait_for_sizes(self, ids: FixedIds) -> FixedIds:
         return ids
 
-    def wait_for_ids(self, ids: Ids) -> Ids:
-        """Gives [own lookups, all ranks' rows] and [replicated lookups, rows]."""
-        if ids.details is None:
+    def wait_for_ids(self, ids: FixedIds) -> FixedIds:
+        if ids.arriving is None:
             return ids
-        ids.details.wait()
-        received, local = ids.parts
-        by_rank = received.view(self._world, self._own_count, received.shape[1])
-        return Ids([by_rank.transpose(0, 1).flatten(1), local], None)
+        ids.arriving.wait()
+        by_rank = ids.sharded.view(self._world, self._local_lookup_count, ids.sharded.shape[1])
+        return FixedIds(by_rank.transpose(0, 1).flatten(1), ids.replicated)
 
-    def look_up(self, ids: Ids, clock: Clock) -> Groups:
-        rows = ids.parts[1].shape[1]
-        sharded = _look_up(self._sharded, ids.parts[0])
-        flat = [_joined(sharded, 1, self._device).view(-1)]
-        if self._travels:
-            sent = flat[0].to(self._sent_as if torch.is_grad_enabled() else torch.float32)
-            received = sent.new_empty(rows * sum(self._floats))
-            sending = dist.all_to_all_single(received, sent, *self._sizes(rows), async_op=True)
-        replicated = _look_up(self._replicated, ids.parts[1])
+    def look_up(self, ids: FixedIds, clock: Clock) -> Groups:
+        rows = ids.replicated.shape[1]
+        self._sharded_outputs = _look_up(self._sharded, ids.sharded)
+        sharded = _joined(self._sharded_outputs, 1, self._device).view(-1)
+        if self._crosses_ranks:
+            sent = sharded.to(self._sent_as if torch.is_grad_enabled() else torch.float32)
+            received = sent.new_empty(rows * sum(self._row_floats))
+            arriving = dist.all_to_all_single(
+                received, sent, self._floats_by_owner(rows), self._local_floats(rows), async_op=True
+            )
+        self._replicated_outputs = _look_up(self._replicated, ids.replicated)
         clock.lap("lookup")
-        if self._travels:
-            sending.wait()
-            flat = [received.float()]
-        self._outputs = [*sharded, *replicated]
-        flat += [output.view(-1) for output in replicated]
-        vectors = self._shuffled(_joined(flat, 0, self._device), self._shuffle(rows).to_groups)
-        shapes = {g: (rows, len(own), self._widths[own[0]]) for g, own in self._groups.items()}
-        parts = _split(vectors, [math.prod(shape) for shape in shapes.values()], 0)
-        return {g: part.view(shape) for (g, shape), part in zip(shapes.items(), parts, strict=True)}
+        if self._crosses_ranks:
+            arriving.wait()
+            sharded = received.float()
+        replicated = [output.view(-1) for output in self._replicated_outputs]
+        by_owner = _joined([sharded, *replicated], 0, self._device)
+        return self._as_groups(self._permuted(by_owner, self._permutation(rows).to_groups), rows)
 
     def send_gradients(self, gradients: Groups) -> None:
         rows = len(next(iter(gradients.values())))
-        flat = _joined([gradients[group].view(-1) for group in self._groups], 0, self._device)
-        local = [output.numel() for output in self._outputs[len(self._sharded) :]]
-        flat = self._shuffled(flat, self._shuffle(rows).to_owners)
-        self._gradients = _split(flat, [rows * sum(self._floats), *local], 0)
-        if self._travels:
-            sent = self._gradients[0].to(self._sent_as)
-            received = self._gradients[0] = sent.new_empty(self._world * rows * self._own_floats)
-            sizes = self._sizes(rows)[::-1]
-            self._sending = dist.all_to_all_single(received, sent, *sizes, async_op=True)
+        by_group = _joined([gradients[group].view(-1) for group in self._groups], 0, self._device)
+        by_owner = self._permuted(by_group, self._permutation(rows).to_owners)
+        replicated_sizes = [output.numel() for output in self._replicated_outputs]
+        sharded, *replicated = _split(
+            by_owner, [rows * sum(self._row_floats), *replicated_sizes], 0
+        )
+        if self._crosses_ranks:
+            sent = sharded.to(self._sent_as)
+            sharded = sent.new_empty(self._world * rows * self._local_row_floats)
+            self._gradients_arriving = dist.all_to_all_single(
+                sharded, sent, self._local_floats(rows), self._floats_by_owner(rows), async_op=True
+            )
+        self._gradients = [sharded, *replicated]
 
-    def apply_gradients(self, adjust: Callable[[Tensor], Tensor] | None) -> None:
-        if self._sending:
-            self._sending.wait()
-        if adjust and self._outputs:
-            received, *gradients = (adjust(part.float()) for part in self._gradients)
-            if floats := [output.shape[1] for output in self._outputs[: len(self._sharded)]]:
-                gradients[:0] = _split(received.view(-1, self._own_floats), floats, 1)
-            kernels = *self._sharded, *self._replicated
-            for kernel, gradient, output in zip(kernels, gradients, self._outputs, strict=True):
-                kernel.update(gradient.contiguous().view_as(output))
-        self._outputs, self._gradients, self._sending = [], [], None
+    def apply_gradients(self, adjust: Adjust | None) -> None:
+        if self._gradients_arriving:
+            self._gradients_arriving.wait()
+        if adjust and (self._sharded_outputs or self._replicated_outputs):
+            sharded, *replicated = (adjust(part.float()) for part in self._gradients)
+            if self._sharded:
+                kernel_floats = [output.shape[1] for output in self._sharded_outputs]
+                by_kernel = _split(sharded.view(-1, self._local_row_floats), kernel_floats, 1)
+                _update(self._sharded, by_kernel, self._sharded_outputs)
+            _update(self._replicated, replicated, self._replicated_outputs)
+        self._sharded_outputs = []
+        self._replicated_outputs = []
+        self._gradients = []
+        self._gradients_arriving = None
 
-    def _sizes(self, rows: int) -> tuple[list[int], list[int]]:
-        """The floats of the vectors that this rank gets from each rank, and that it sends."""
-        return [rows * floats for floats in self._floats], [rows * self._own_floats] * self._world
+    def _floats_by_owner(self, rows: int) -> list[int]:
+        """For each rank, the floats that its tables give for this rank's rows."""
+        return [rows * floats for floats in self._row_floats]
 
-    def _shuffled(self, flat: Tensor, index: Tensor | None) -> Tensor:
-        return flat if index is None else flat.view(-1, self._unit).index_select(0, index).view(-1)
+    def _local_floats(self, rows: int) -> list[int]:
+        """For each rank, the floats that this rank's tables give for its rows."""
+        return [rows * self._local_row_floats] * self._world
 
-    def _new_shuffle(self, rows: int) -> _Shuffle:
-        if [block for block in self._blocks if block] == list(self._groups.values()):
-            return _Shuffle(None, None)
-        places, start = dict[int, Tensor](), 0
-        for block in filter(None, self._blocks):
-            units = [self._widths[i] // self._unit for i in block]
-            grid = torch.arange(start, start := start + rows * sum(units), device=self._device)
-            places |= zip(block, grid.view(rows, -1).split(units, 1), strict=True)
-        groups = [torch.cat([places[i] for i in own], 1).view(-1) for own in self._groups.values()]
-        index = torch.cat(groups)
-        return _Shuffle(index.int(), index.argsort().int())
+    def _as_groups(self, flat: Tensor, rows: int) -> Groups:
+        shapes = [
+            (rows, len(lookups), self._widths[lookups[0]]) for lookups in self._groups.values()
+        ]
+        parts = _split(flat, [math.prod(shape) for shape in shapes], 0)
+        return {
+            group: part.view(shape)
+            for group, part, shape in zip(self._groups, parts, shapes, strict=True)
+        }
+
+    def _permuted(self, flat: Tensor, index: Tensor | None) -> Tensor:
+        if index is None:
+            return flat
+        return flat.view(-1, self._run_floats).index_select(0, index).view(-1)
+
+    def _new_permutation(self, rows: int) -> _Permutation:
+        """Vectors arrive as one [rows, floats] block from each owner."""
+        blocks = [lookups for lookups in self._lookups_by_owner if lookups]
+        if blocks == list(self._groups.values()):
+            return _Permutation(None, None)
+        places: dict[int, Tensor] = {}  # [rows, runs] for each lookup: where its vectors arrive
+        start = 0
+        for lookups in blocks:
+            runs = [self._widths[i] // self._run_floats for i in lookups]
+            stop = start + rows * sum(runs)
+            block = torch.arange(start, stop, device=self._device).view(rows, -1)
+            places.update(zip(lookups, block.split(runs, 1), strict=True))
+            start = stop
+        by_group = [
+            torch.cat([places[i] for i in lookups], 1).view(-1) for lookups in self._groups.values()
+        ]
+        to_groups = torch.cat(by_group)
+        return _Permutation(to_groups.int(), to_groups.argsort().int())
 
 
-def _look_up(kernels: Sequence[SingleIds], ids: Tensor) -> list[Tensor]:
+def _look_up(kernels: Sequence[SingleIdKernel], ids: Tensor) -> list[Tensor]:
     """[lookups, rows] → [rows, floats] for each kernel."""
-    parts = _split(ids, [len(kernel.lookups) for kernel in kernels], 0) if kernels else []
-    return [kernel.look_up(own) for kernel, own in zip(kernels, parts, strict=True)]
+    if not kernels:
+        return []
+    parts = _split(ids, [len(kernel.lookups) for kernel in kernels], 0)
+    return [kernel.look_up(part) for kernel, part in zip(kernels, parts, strict=True)]
+
+
+def _update(
+    kernels: Sequence[SingleIdKernel], gradients: list[Tensor], outputs: list[Tensor]
+) -> None:
+    for kernel, gradient, output in zip(kernels, gradients, outputs, strict=True):
+        kernel.update(gradient.contiguous().view_as(output))
 
 
 def _joined(parts: list[Tensor], dim: int, device: torch.device) -> Tensor:
-    """`torch.cat`, which copies even a single part, and refuses none."""
+    """`torch.cat` would copy even a single part, and refuse an empty list."""
     if len(parts) > 1:
         return torch.cat(parts, dim)
     return parts[0] if parts else torch.empty(0, device=device)

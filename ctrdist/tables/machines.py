@@ -40,10 +40,10 @@ def this_worker(node: str, device: torch.device, gpu_bytes: int | None = None) -
 
 def machines_of(workers: Sequence[Worker]) -> Machines:
     """Summarises the workers, given in rank order. Assumes that all have the smallest's memory."""
-    counts = Counter(worker.node for worker in workers)
+    workers_on = Counter(worker.node for worker in workers)
     runs = [len(list(run)) for _, run in itertools.groupby(worker.node for worker in workers)]
     # TorchRec assumes that every node holds the same number of consecutive ranks.
     per_node = runs[0] if len(set(runs)) == 1 else 1
     gpu_bytes = min(worker.gpu_bytes for worker in workers)
-    host_bytes = min(worker.node_bytes // counts[worker.node] for worker in workers)
+    host_bytes = min(worker.node_bytes // workers_on[worker.node] for worker in workers)
     return Machines("cuda" if gpu_bytes else "cpu", len(workers), per_node, gpu_bytes, host_bytes)

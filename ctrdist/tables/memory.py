@@ -1,5 +1,6 @@
 """How much memory a worker needs for its shards, and for everything beside them."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ CUDA_BYTES = 2 * 10**9
 UNMEASURED_SHARE = 0.15
 """The fraction of device memory reserved for a head whose peak can't be measured."""
 _DENSE_STATES = {"sgd": 0, "adagrad": 1, "rmsprop": 1, "adam": 2}
+"""How many floats of state each dense optimizer keeps for a weight."""
 
 
 @dataclass(frozen=True)
@@ -35,37 +37,42 @@ class Reserved:
 
 def padded(width: int) -> int:
     """Rounds a table's width up to a multiple of 4, which FBGEMM needs."""
-    return -(-width // 4) * 4
+    return math.ceil(width / 4) * 4
 
 
 def shard_bytes(job: Job, table_rows: int, rows: int, width: int) -> int:
     """The weights and optimizer state of a [rows, width] shard."""
     if table_rows <= job.tables.replicate_up_to:
         return 4 * rows * width * (1 + _DENSE_STATES[job.train.optimizer])
-    states = {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0, "adam": 2 * width}
+    row_states = {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0, "adam": 2 * width}
     itemsize = 2 if job.tables.dtype == "fp16" else 4
-    return rows * (width * itemsize + 4 * states[job.tables.optimizer])
+    return rows * (width * itemsize + 4 * row_states[job.tables.optimizer])
 
 
 def reserved_bytes(job: Job, layout: Layout, machines: Machines) -> Reserved:
-    network, cuda = Network(job, layout), machines.device == "cuda"
+    network = Network(job, layout)
+    cuda = machines.device == "cuda"
     weights = sum(parameter.nbytes for parameter in network.parameters())
     replicated = sum(
         4 * rows * padded(network.widths[table])
         for table, rows in layout.tables.items()
         if rows <= job.tables.replicate_up_to
     )
-    state = 1 + _DENSE_STATES[job.train.optimizer]
-    saved = (weights + replicated) * state
+    copies = 1 + _DENSE_STATES[job.train.optimizer]
+    saved = (weights + replicated) * copies
     bf16 = job.train.precision == "bf16" or (cuda and job.train.precision == "auto")
-    peak = head_peak(network, layout, -(-job.train.batch_size // machines.world), bf16)
+    peak = head_peak(network, layout, math.ceil(job.train.batch_size / machines.world), bf16)
     if peak is None:
         peak = int(UNMEASURED_SHARE * (machines.device_bytes if cuda else machines.host_bytes))
     elif cuda and job.train.compile is not False:
         peak *= 2  # CUDA graphs keep their memory while evaluation or a short batch runs eagerly
     gradients = 2 * (weights + replicated)  # the last step's, and the all-reduce's buffer
-    backup = saved if cuda and job.train.optimizer != "adam" else 0  # see `dense_step`
-    return Reserved(weights * state + gradients + backup + peak + CUDA_BYTES * cuda, saved)
+    head = weights * copies + gradients + peak
+    if cuda:
+        head += CUDA_BYTES
+        if job.train.optimizer != "adam":  # only Adam can skip a step without a backup
+            head += saved
+    return Reserved(head, saved)
 
 
 def head_peak(network: Network, layout: Layout, rows: int, bf16: bool) -> int | None:
@@ -84,7 +91,9 @@ def head_peak(network: Network, layout: Layout, rows: int, bf16: bool) -> int | 
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as live:
-            vectors = {g: torch.empty(shape, requires_grad=True) for g, shape in shapes.items()}
+            vectors = {
+                group: torch.empty(shape, requires_grad=True) for group, shape in shapes.items()
+            }
             positions = [Jagged(torch.empty(rows, dtype=torch.long), count) for count in counts]
             with torch.autocast("cpu", torch.bfloat16, bf16):
                 logits = network(torch.empty(rows, layout.dense_width), vectors, positions)
@@ -99,17 +108,23 @@ class _LiveBytes(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.now = self.peak = 0
+        self.now = 0
+        self.peak = 0
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        for tensor in () if func.is_view else tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.untyped_storage() not in self._seen:
-                self._seen.add(storage := tensor.untyped_storage())
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            for leaf in tree_leaves(result):
+                if isinstance(leaf, Tensor):
+                    self._track(leaf.untyped_storage())
         return result
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._seen:
+            self._seen.add(storage)
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
 
     def _add(self, size: int) -> None:
         self.now += size

@@ -1,11 +1,10 @@
 """The sharding plan. The job sets each table's optimizer; TorchRec's planner only places it."""
 
-import contextlib
 import math
 import traceback
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from torchrec.distributed.planner.proposers import GreedyProposer, UniformPropos
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError, ShardingOption
+from torchrec.distributed.types import ParameterSharding
 
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError, RunError
@@ -25,6 +25,7 @@ from ctrdist.tables.machines import Machines, Worker, machines_of
 from ctrdist.tables.memory import Reserved, padded, reserved_bytes, shard_bytes
 from ctrdist.tables.routing import Routing
 from ctrdist.tables.torchrec_internals import assign_devices, declare_optimizer, set_table_lr
+from ctrdist.tables.torchrec_names import table_key
 
 _OPTIMIZERS = {
     "rowwise_adagrad": torchrec.optim.RowWiseAdagrad,
@@ -34,6 +35,12 @@ _OPTIMIZERS = {
 }
 
 
+class PlacedShard(NamedTuple):
+    rank: int
+    size: int
+    """The bytes of its weights and optimizer state."""
+
+
 @dataclass(frozen=True)
 class PlacedTable:
     table: str
@@ -41,8 +48,7 @@ class PlacedTable:
     width: int
     sharding: str
     kernel: str
-    shards: list[tuple[int, int]]
-    """For each shard: its rank, and the bytes of its weights and optimizer state."""
+    shards: list[PlacedShard]
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,20 @@ class Plan:
     """Each rank's estimated GPU memory: shards or their caches, the batch, and the head."""
     host_bytes: list[int]
     """Each rank's estimated host memory, save buffers included."""
-    by_name: dict[str, Any]
-    """The same plan as TorchRec's `ParameterSharding` of each table."""
+    by_name: dict[str, ParameterSharding]
+    """The same plan as TorchRec takes it, by each table's `table_key`."""
     head_bytes: int
     """The bytes that each rank reserves for the head. On a GPU this includes CUDA's overhead."""
     save_bytes: list[int]
     """The part of each rank's host memory that is save buffers."""
+
+
+class _Solution(NamedTuple):
+    """What TorchRec's planner chose, by each table's `table_key`."""
+
+    shardings: dict[str, ParameterSharding]
+    options: dict[str, ShardingOption]
+    """The estimates behind the shardings."""
 
 
 class _Sharder(EmbeddingBagCollectionSharder):
@@ -69,15 +83,23 @@ class _Sharder(EmbeddingBagCollectionSharder):
 class _Enumerator(EmbeddingEnumerator):
     """Adds the memory that TorchRec's estimate for a shard leaves out."""
 
-    def __init__(self, job: Job, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        job: Job,
+        topology: Topology,
+        batch_size: int,
+        constraints: dict[str, ParameterConstraints],
+    ) -> None:
+        super().__init__(topology, batch_size, constraints)
         self.job = job
 
     def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
         super().populate_estimates(sharding_options)
         rowwise = self.job.tables.optimizer == "rowwise_adagrad"
         for option in sharding_options:
-            for shard in option.shards if option.compute_kernel != "dense" else ():
+            if option.compute_kernel == "dense":
+                continue
+            for shard in option.shards:
                 # The shard's checkpoint buffer, which is a second copy for a table in host memory.
                 shard.storage.ddr += shard_bytes(self.job, len(option.tensor), *shard.size)
                 if rowwise and option.compute_kernel == "fused_uvm_caching":
@@ -87,26 +109,29 @@ class _Enumerator(EmbeddingEnumerator):
 def collection(
     job: Job, layout: Layout, widths: dict[str, int], keys: Container[str] | None = None
 ) -> torchrec.EmbeddingBagCollection:
-    """All tables, or those of these keys, on the meta device. TorchRec knows table i as `t{i}`."""
-    configs, factors, routing = [], [], Routing(layout)
+    """All tables, or those that these feature keys read, on the meta device."""
+    routing = Routing(layout)
+    configs = []
+    lr_factors = []
     for number, (table, rows) in enumerate(layout.tables.items()):
-        own = list(routing.keys_of(table))
-        if keys is not None and own[0] not in keys:
+        feature_keys = list(routing.keys_of(table))
+        if keys is not None and feature_keys[0] not in keys:
             continue
-        half = job.tables.dtype == "fp16" and rows > job.tables.replicate_up_to
+        is_sharded = rows > job.tables.replicate_up_to
+        is_half = is_sharded and job.tables.dtype == "fp16"
         configs.append(
             torchrec.EmbeddingBagConfig(
-                name=f"t{number}",
+                name=table_key(number),
                 num_embeddings=rows,
                 embedding_dim=padded(widths[table]),
-                feature_names=own,
-                data_type=torchrec.DataType.FP16 if half else torchrec.DataType.FP32,
+                feature_names=feature_keys,
+                data_type=torchrec.DataType.FP16 if is_half else torchrec.DataType.FP32,
                 init_fn=lambda weight: weight,
             )
         )
-        factors.append(lr_factor(job, widths[table]) if rows > job.tables.replicate_up_to else 1)
+        lr_factors.append(lr_factor(job, widths[table]) if is_sharded else 1)
     tables = torchrec.EmbeddingBagCollection(configs, layout.valued, torch.device("meta"))
-    for weight, factor in zip(tables.parameters(), factors, strict=True):
+    for weight, factor in zip(tables.parameters(), lr_factors, strict=True):
         set_table_lr(weight, factor)
     return tables
 
@@ -128,7 +153,7 @@ def shared_plan(
     job: Job, layout: Layout, widths: dict[str, int], workers: Sequence[Worker]
 ) -> Plan:
     """Rank 0 plans and broadcasts the result. If planning fails, every rank raises its error."""
-    outcome: list[Any] = [None]
+    outcome: list[Plan | Exception | None] = [None]
     if dist.get_rank() == 0:
         try:
             outcome[0] = plan_tables(job, layout, widths, machines_of(workers))
@@ -137,46 +162,61 @@ def shared_plan(
         except Exception:  # sent as text, because not every exception can be pickled
             outcome[0] = RunError(f"planning the tables failed:\n{traceback.format_exc()}")
     dist.broadcast_object_list(outcome)
-    if isinstance(plan := outcome[0], Exception):
+    (plan,) = outcome
+    if isinstance(plan, Exception):
         raise plan
+    assert plan is not None
     assign_devices(plan.by_name, [worker.device for worker in workers])
     return plan
 
 
 def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Machines) -> Plan:
-    reserved, tables = reserved_bytes(job, layout, machines), collection(job, layout, widths)
+    reserved = reserved_bytes(job, layout, machines)
+    tables = collection(job, layout, widths)
     configs = dict(zip(layout.tables, tables.embedding_bag_configs(), strict=True))
-    cuda = machines.device == "cuda"
-    saves = [reserved.replicated_save] + [0] * (machines.world - 1)
-    device = [reserved.head if cuda else 0] * machines.world
-    host = [size + (0 if cuda else reserved.head) for size in saves]
+
+    # Each rank's bytes, so far without its shards.
+    save_bytes = [reserved.replicated_save] + [0] * (machines.world - 1)
+    if machines.device == "cuda":
+        device_bytes = [reserved.head] * machines.world
+        host_bytes = list(save_bytes)
+    else:
+        device_bytes = [0] * machines.world
+        host_bytes = [size + reserved.head for size in save_bytes]
     topology = Topology(machines.world, machines.device, local_world_size=machines.per_node)
     for rank, worker in enumerate(topology.devices):
-        worker.storage.hbm = max(machines.device_bytes - device[rank], 0)
-        worker.storage.ddr = max(machines.host_bytes - host[rank], 0)
-    routing, per_row = Routing(layout), layout.embeddings_per_row
+        worker.storage.hbm = max(machines.device_bytes - device_bytes[rank], 0)
+        worker.storage.ddr = max(machines.host_bytes - host_bytes[rank], 0)
+
+    def search(whole: bool) -> _Solution | None:
+        constraints = _constraints(job, layout, configs, machines, whole)
+        return _search(job, tables, topology, constraints)
+
     # With one id per lookup, whole tables send the fewest bytes, so they are used if they fit.
-    for whole in [True, False] if has_fixed_sizes(job, layout) else [False]:
-        constraints = {c.name: _constraints(job, t, c, machines, whole) for t, c in configs.items()}
-        for table, config in configs.items():
-            bags = [sum(per_row[i] for i in own) for own in routing.keys_of(table).values()]
-            constraints[config.name].num_poolings = bags
-        with contextlib.suppress(PlannerError):
-            by_name, options = _search(job, tables, topology, constraints)
-            break
-    else:
+    solution = search(whole=True) if has_fixed_sizes(job, layout) else None
+    if solution is None:
+        solution = search(whole=False)
+    if solution is None:
         raise _too_large(job, list(configs.values()), machines, reserved)
+
     placed = []
     for table, config in configs.items():
-        option, rows, shards = options[config.name], config.num_embeddings, []
+        option = solution.options[config.name]
+        rows = config.num_embeddings
+        shards = []
         for shard in option.shards:
-            shards.append((shard.rank, size := shard_bytes(job, rows, *shard.size)))
-            device[shard.rank] += shard.storage.hbm
-            host[shard.rank] += shard.storage.ddr
-            saves[shard.rank] += size if option.compute_kernel != "dense" else 0
-        kind = option.sharding_type, option.compute_kernel
-        placed.append(PlacedTable(table, rows, widths[table], *kind, shards))
-    return Plan(placed, device, host, by_name, reserved.head, saves)
+            size = shard_bytes(job, rows, *shard.size)
+            shards.append(PlacedShard(shard.rank, size))
+            device_bytes[shard.rank] += shard.storage.hbm
+            host_bytes[shard.rank] += shard.storage.ddr
+            if option.compute_kernel != "dense":
+                save_bytes[shard.rank] += size
+        placed.append(
+            PlacedTable(
+                table, rows, widths[table], option.sharding_type, option.compute_kernel, shards
+            )
+        )
+    return Plan(placed, device_bytes, host_bytes, solution.shardings, reserved.head, save_bytes)
 
 
 def _search(
@@ -184,13 +224,13 @@ def _search(
     tables: torchrec.EmbeddingBagCollection,
     topology: Topology,
     constraints: dict[str, ParameterConstraints],
-) -> tuple[dict[str, Any], dict[str, ShardingOption]]:
-    """Runs TorchRec's planner. Returns each table's sharding, and the estimates behind it."""
+) -> _Solution | None:
+    """Runs TorchRec's planner. None if the tables don't fit."""
     # The planner sizes optimizer state as a multiple of the table. Adagrad's stays fp32, and so is
     # twice an fp16 table, as Adam's is twice an fp32 one. RMSprop's is as large as Adagrad's.
-    fused = job.tables.optimizer
-    fused = "adam" if (fused, job.tables.dtype) == ("adagrad", "fp16") else fused
-    dense = job.train.optimizer.replace("rmsprop", "adagrad")
+    is_half_adagrad = job.tables.optimizer == "adagrad" and job.tables.dtype == "fp16"
+    fused = "adam" if is_half_adagrad else job.tables.optimizer
+    dense = "adagrad" if job.train.optimizer == "rmsprop" else job.train.optimizer
     for weight in tables.parameters():
         replicated = len(weight) <= job.tables.replicate_up_to
         declare_optimizer(weight, _OPTIMIZERS[dense if replicated else fused])
@@ -200,7 +240,7 @@ def _search(
         chosen.update({option.name: option for option in options})
         return options
 
-    batch_size = -(-job.train.batch_size // topology.world_size)
+    batch_size = math.ceil(job.train.batch_size / topology.world_size)
     planner = EmbeddingShardingPlanner(
         topology,
         batch_size,
@@ -212,65 +252,108 @@ def _search(
         debug=False,
         callbacks=[record],
     )
-    return dict(planner.plan(tables, [_Sharder()]).plan[""]), chosen
+    try:
+        plan = planner.plan(tables, [_Sharder()])
+    except PlannerError:
+        return None
+    return _Solution(dict(plan.plan[""]), chosen)  # "" is the path of the root module
 
 
 def _constraints(
+    job: Job,
+    layout: Layout,
+    configs: dict[str, torchrec.EmbeddingBagConfig],
+    machines: Machines,
+    whole: bool,
+) -> dict[str, ParameterConstraints]:
+    """With `whole`, a table that is left to the planner must fit on one device."""
+    routing = Routing(layout)
+    embeddings_per_row = layout.embeddings_per_row
+    by_name = {}
+    for table, config in configs.items():
+        constraints = _allowed_shardings(job, table, config, machines, whole)
+        constraints.pooling_factors = [1.0] * len(config.feature_names)
+        constraints.num_poolings = [
+            sum(embeddings_per_row[i] for i in lookups)
+            for lookups in routing.keys_of(table).values()
+        ]
+        by_name[config.name] = constraints
+    return by_name
+
+
+def _allowed_shardings(
     job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines, whole: bool
 ) -> ParameterConstraints:
-    """With `whole`, a table that is left to the planner must fit on one device."""
-    rows, settings = config.num_embeddings, job.tables
-    pooling = [1.0] * len(config.feature_names)
-    if rows <= settings.replicate_up_to:
-        return ParameterConstraints(["data_parallel"], ["dense"], pooling_factors=pooling)
-    asked = settings.pin.get(table, settings.sharding)
+    rows = config.num_embeddings
+    if rows <= job.tables.replicate_up_to:
+        return ParameterConstraints(["data_parallel"], ["dense"])
+    asked = job.tables.pin.get(table, job.tables.sharding)
     if whole and asked == "auto":
-        return ParameterConstraints(["table_wise"], ["fused"], pooling_factors=pooling)
-    # On one rank, row-wise sharding would only add the work of bucketing the ids by rank.
-    kinds = [asked] if asked != "auto" else ["table_wise", *["row_wise"] * (machines.world > 1)]
-    if asked == "auto" and machines.device == "cuda" and 1 < machines.per_node < machines.world:
-        kinds.append("table_row_wise")
-    # A row-wise plan that leaves a rank no rows passes the planner, and then crashes.
-    ranks = {"row_wise": machines.world, "table_row_wise": machines.per_node}
-    kinds = [k for k in kinds if k not in ranks or -(-rows // ranks[k]) * (ranks[k] - 1) < rows]
+        return ParameterConstraints(["table_wise"], ["fused"])
+    kinds = _automatic_shardings(machines) if asked == "auto" else [asked]
+    kinds = [kind for kind in kinds if not _leaves_a_rank_empty(kind, rows, machines)]
     return ParameterConstraints(
         kinds or ["table_wise"],
         ["fused", "fused_uvm_caching"] if machines.device == "cuda" else ["fused"],
-        min_partition=padded(config.embedding_dim // machines.world or 1),
-        pooling_factors=pooling,
+        min_partition=padded(max(config.embedding_dim // machines.world, 1)),
     )
+
+
+def _automatic_shardings(machines: Machines) -> list[str]:
+    kinds = ["table_wise"]
+    if machines.world > 1:  # on one rank, it would only add the work of bucketing the ids by rank
+        kinds.append("row_wise")
+    if machines.device == "cuda" and 1 < machines.per_node < machines.world:
+        kinds.append("table_row_wise")
+    return kinds
+
+
+def _leaves_a_rank_empty(kind: str, rows: int, machines: Machines) -> bool:
+    """Such a plan passes TorchRec's planner, and then crashes."""
+    ranks = {"row_wise": machines.world, "table_row_wise": machines.per_node}.get(kind)
+    return ranks is not None and math.ceil(rows / ranks) * (ranks - 1) >= rows
 
 
 def _too_large(
     job: Job, configs: list[torchrec.EmbeddingBagConfig], machines: Machines, reserved: Reserved
 ) -> JobError:
-    need = sum(
-        shard_bytes(job, c.num_embeddings, c.num_embeddings, c.embedding_dim) for c in configs
+    table_bytes = sum(
+        shard_bytes(job, config.num_embeddings, config.num_embeddings, config.embedding_dim)
+        for config in configs
     )
     cuda = machines.device == "cuda"
     memory = machines.device_bytes if cuda else machines.host_bytes
     room = f"{memory / 1e9:,.1f} GB {'on the GPU' if cuda else 'of host memory'}"
     room += f", of which the head needs {reserved.head / 1e9:,.1f} GB"
-    room += f", and {machines.host_bytes / 1e9:,.1f} GB of host memory" * cuda
-    advice = {
-        "add workers or memory": True,
-        "lower model.dim or the largest hash_size": True,
-        "lower train.batch_size": reserved.head > memory / 4,
-        "set train.compile=false": cuda and reserved.head > memory / 4 and job.train.compile,
-        "set tables.dtype=fp16": job.tables.dtype != "fp16"
-        and not (job.tables.l2 or job.tables.optimizer == "adam"),
-        "set tables.optimizer=rowwise_adagrad": job.tables.optimizer in ("adagrad", "adam"),
-        "lower tables.replicate_up_to": job.tables.replicate_up_to,
-        "leave the sharding to the planner": job.tables.kinds != {"auto"},
-    }
-    problem = "the tables don't fit: they take"
-    if need < memory / 4:
+    if cuda:
+        room += f", and {machines.host_bytes / 1e9:,.1f} GB of host memory"
+    if table_bytes < memory / 4:
         problem = (
             f"train.batch_size={job.train.batch_size:,} doesn't fit beside the tables. They take"
         )
-        advice = {"lower train.batch_size": True, "narrow the model": True, "add workers": True}
+        advice = ["lower train.batch_size", "narrow the model", "add workers"]
+    else:
+        problem = "the tables don't fit: they take"
+        advice = _ways_to_fit_tables(job, cuda, head_is_large=reserved.head > memory / 4)
     return JobError(
-        f"{problem} {need / 1e9:,.1f} GB, and as much again in host memory "
-        f"for saving. Each of {machines.world} workers has {room}; "
-        + ", or ".join(text for text, helps in advice.items() if helps)
+        f"{problem} {table_bytes / 1e9:,.1f} GB, and as much again in host memory "
+        f"for saving. Each of {machines.world} workers has {room}; {', or '.join(advice)}"
     )
+
+
+def _ways_to_fit_tables(job: Job, cuda: bool, head_is_large: bool) -> list[str]:
+    tables = job.tables
+    advice = ["add workers or memory", "lower model.dim or the largest hash_size"]
+    if head_is_large:
+        advice.append("lower train.batch_size")
+        if cuda and job.train.compile:
+            advice.append("set train.compile=false")
+    if tables.dtype != "fp16" and not tables.l2 and tables.optimizer != "adam":
+        advice.append("set tables.dtype=fp16")
+    if tables.optimizer in ("adagrad", "adam"):
+        advice.append("set tables.optimizer=rowwise_adagrad")
+    if tables.replicate_up_to:
+        advice.append("lower tables.replicate_up_to")
+    if tables.kinds != {"auto"}:
+        advice.append("leave the sharding to the planner")
+    return advice

@@ -6,13 +6,14 @@ and its sequences a bag for each id. So a history stays jagged, it shares its ta
 fused update, and every sharding of pooled tables works for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from ctrdist.features.layout import Layout
 from ctrdist.loading.batch import Batch
+from ctrdist.tables.torchrec_names import feature_key
 
 
 class Bags(NamedTuple):
@@ -28,26 +29,35 @@ class Bags(NamedTuple):
 class Routing:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        jagged = {lookup.table for lookup in layout.lookups if lookup.is_sequence}
         tables = [lookup.table for lookup in layout.lookups]
-        pooled = {f"f{i}": [i] for i, table in enumerate(tables) if table not in jagged}
+        sequence_tables = {lookup.table for lookup in layout.lookups if lookup.is_sequence}
+        pooled: dict[str, list[int]] = {}
         unpooled: dict[str, list[int]] = {}
         for i, table in enumerate(tables):
-            if table in jagged:
-                unpooled.setdefault(f"f{tables.index(table)}", []).append(i)
+            if table in sequence_tables:
+                unpooled.setdefault(feature_key(tables.index(table)), []).append(i)
+            else:
+                pooled[feature_key(i)] = [i]
         self.collections = [keys for keys in (pooled, unpooled) if keys]
         """For each collection, the lookups of each key. A key is named by its first lookup."""
 
     def keys_of(self, table: str) -> dict[str, list[int]]:
-        keys = (item for collection in self.collections for item in collection.items())
-        return {key: own for key, own in keys if self.layout.lookups[own[0]].table == table}
+        """The keys that read a table, with the lookups of each."""
+        return {
+            key: lookups
+            for collection in self.collections
+            for key, lookups in collection.items()
+            if self.layout.lookups[lookups[0]].table == table
+        }
 
     def bag_counts(self, batch: Batch) -> list[int]:
         """The number of bags of each lookup. Empty for a model without sequences."""
         if not self.layout.histories:
             return []
-        pairs = zip(self.layout.lookups, self.lengths(batch), strict=True)
-        return [int(own.sum()) if lookup.is_sequence else len(own) for lookup, own in pairs]
+        return [
+            int(lengths.sum()) if lookup.is_sequence else len(lengths)
+            for lookup, lengths in zip(self.layout.lookups, self.lengths(batch), strict=True)
+        ]
 
     def lengths(self, batch: Batch) -> np.ndarray:
         """[lookups, padded rows]"""
@@ -57,36 +67,36 @@ class Routing:
     def most_bags(self, batch: Batch) -> int:
         """The most bags that a key of the second collection has."""
         counts = self.bag_counts(batch)
-        return max(sum(counts[i] for i in own) for own in self.collections[-1].values())
+        return max(sum(counts[i] for i in lookups) for lookups in self.collections[-1].values())
 
-    def split(self, batch: Batch, bags: int = 0) -> list[Bags]:
-        """The bags for each collection. Each key of the second one gets at least `bags`."""
+    def split(self, batch: Batch, min_bags: int = 0) -> list[Bags]:
+        """The bags for each collection. Each key of the second one gets at least `min_bags`."""
         if batch.lengths is None:
             lookups = len(self.layout.lookups)
             return [Bags(batch.ids, batch.values, None, [len(batch.ids) // lookups] * lookups)]
         if not self.layout.histories:
             counts = self.lengths(batch).sum(1)
             return [Bags(batch.ids, batch.values, batch.lengths, counts.tolist())]
-        *pooled, unpooled = (list(keys.values()) for keys in self.collections)
-        return [*(self._bags(batch, keys, 0) for keys in pooled), self._bags(batch, unpooled, bags)]
+        pooled = [self._bags(batch, keys.values(), 0) for keys in self.collections[:-1]]
+        return [*pooled, self._bags(batch, self.collections[-1].values(), min_bags)]
 
-    def _bags(self, batch: Batch, keys: Sequence[list[int]], least: int) -> Bags:
-        counts = self.lengths(batch).sum(1)
+    def _bags(self, batch: Batch, key_lookups: Collection[list[int]], min_bags: int) -> Bags:
+        row_lengths = self.lengths(batch)
+        id_counts = row_lengths.sum(1)
 
-        def gathered(flat: np.ndarray) -> np.ndarray:
-            parts = np.split(flat, counts.cumsum()[:-1])
-            return np.concatenate([parts[i] for own in keys for i in own])
+        def in_key_order(flat: np.ndarray) -> np.ndarray:
+            by_lookup = np.split(flat, id_counts.cumsum()[:-1])
+            return np.concatenate([by_lookup[i] for lookups in key_lookups for i in lookups])
 
-        by_lookup = [
-            np.ones(count, np.int32) if lookup.is_sequence else lengths
-            for lookup, count, lengths in zip(
-                self.layout.lookups, counts, self.lengths(batch), strict=True
-            )
-        ]
-        by_key = [np.concatenate([by_lookup[i] for i in own]) for own in keys]
+        def bag_lengths(lookup: int) -> np.ndarray:
+            if self.layout.lookups[lookup].is_sequence:
+                return np.ones(id_counts[lookup], np.int32)
+            return row_lengths[lookup]
+
+        by_key = [np.concatenate([bag_lengths(i) for i in lookups]) for lookups in key_lookups]
         # All keys need equally many bags, so the shorter ones end in empty bags.
-        lengths = np.zeros((len(keys), max(least, *map(len, by_key))), np.int32)
-        for padded, own in zip(lengths, by_key, strict=True):
-            padded[: len(own)] = own
-        values = None if batch.values is None else gathered(batch.values)
-        return Bags(gathered(batch.ids), values, lengths.ravel(), lengths.sum(1).tolist())
+        padded = np.zeros((len(by_key), max(min_bags, *map(len, by_key))), np.int32)
+        for key, lengths in enumerate(by_key):
+            padded[key, : len(lengths)] = lengths
+        values = None if batch.values is None else in_key_order(batch.values)
+        return Bags(in_key_order(batch.ids), values, padded.ravel(), padded.sum(1).tolist())

@@ -49,7 +49,7 @@ class Shard(NamedTuple):
     column: int = 0
     replicated: bool = False
     scale: float = 1
-    """The true values are the tensor's times this (see `train.decay`)."""
+    """The true values are the tensor's times this (see `tables.decay`)."""
 
 
 def replicated_shard(name: TensorName, tensor: Tensor) -> Shard:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -11,16 +11,18 @@ import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
-from torchrec.distributed.types import ShardingEnv
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.types import QuantizedCommCodecs
 
 from ctrdist.base.clock import Clock
+from ctrdist.base.collectives import all_gathered
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.tables import first_values, torchrec_internals
 from ctrdist.tables.cpu_kernel import CpuKernel
 from ctrdist.tables.decay import SMALLEST_SCALE, Decay, Scales
-from ctrdist.tables.exchange import Exchange, Groups, Ids
-from ctrdist.tables.fixed_exchange import FbgemmKernel, FixedExchange, SingleIds
+from ctrdist.tables.exchange import Adjust, Exchange, Groups, Ids
+from ctrdist.tables.fixed_exchange import FbgemmKernel, FixedExchange, SingleIdKernel
 from ctrdist.tables.jagged_exchange import JaggedExchange, bf16_codecs
 from ctrdist.tables.machines import machines_of, this_worker
 from ctrdist.tables.memory import padded
@@ -28,6 +30,7 @@ from ctrdist.tables.placement import collection, has_fixed_sizes, lr_factor, sha
 from ctrdist.tables.routing import Routing
 from ctrdist.tables.shard import Part, Shard, replicated_shard
 from ctrdist.tables.torchrec_internals import Kernel
+from ctrdist.tables.torchrec_names import table_key
 
 _FUSED = {
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -39,7 +42,7 @@ _MAX_INIT_THREADS = 32
 
 
 class ShardedTables:
-    """This rank's shards of the embedding tables. See `Trainer` for `node` and `gpu_bytes`."""
+    """This rank's shards of the embedding tables. `this_worker` takes `node` and `gpu_bytes`."""
 
     def __init__(
         self,
@@ -52,37 +55,27 @@ class ShardedTables:
         gpu_bytes: int | None = None,
         compiled: bool = False,
     ) -> None:
-        self.job, self.layout, self.widths, self.device = job, layout, widths, device
-        workers: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(workers, this_worker(node, device, gpu_bytes))
-        self.nodes: list[str] = [worker.node for worker in workers]
+        self.job = job
+        self.layout = layout
+        self.widths = widths
+        self.device = device
+        workers = all_gathered(this_worker(node, device, gpu_bytes))
+        self.nodes = [worker.node for worker in workers]
         """The node of each rank."""
-        self.machines, self.plan = machines_of(workers), shared_plan(job, layout, widths, workers)
+        self.machines = machines_of(workers)
+        self.plan = shared_plan(job, layout, widths, workers)
         self._cores = max(len(os.sched_getaffinity(0)) // self.nodes.count(node), 1)
         codecs = bf16_codecs() if bf16 and len(workers) > 1 else None
         self.routing = Routing(layout)
-        self.collections = [
-            torchrec_internals.sharded_collection(
-                unsharded,
-                {c.name: self.plan.by_name[c.name] for c in unsharded.embedding_bag_configs()},
-                ShardingEnv.from_process_group(dist.group.WORLD),
-                {
-                    "optimizer": _FUSED[job.tables.optimizer],
-                    "learning_rate": job.tables.lr,
-                    "eps": 1e-8,
-                },
-                device,
-                codecs,
-                per_node=self.machines.per_node,
-                # The watchdog fires first.
-                timeout=timedelta(seconds=job.resources.timeout_seconds + 60),
-            )
-            for unsharded in (collection(job, layout, widths, k) for k in self.routing.collections)
+        self.collections = [self._collection(keys, codecs) for keys in self.routing.collections]
+        kernels = [
+            kernel
+            for sharded in self.collections
+            for kernel in torchrec_internals.kernels_of(sharded)
         ]
-        kernels = [k for own in self.collections for k in torchrec_internals.kernels_of(own)]
         self._fused = [kernel for kernel in kernels if kernel.fused]
         self._dense = [kernel for kernel in kernels if not kernel.fused]
-        self._names = {f"t{number}": name for number, name in enumerate(layout.tables)}
+        self._names = {table_key(number): name for number, name in enumerate(layout.tables)}
         self.replicated = {
             self._names[table.name]: nn.Parameter(table.weight)
             for kernel in self._dense
@@ -90,22 +83,51 @@ class ShardedTables:
         }
         """The replicated tables, for the dense optimizer. They alias the kernels' weights."""
         self.decay = Decay(job.tables, layout, device)
-        whole = all(t.sharding in ("table_wise", "data_parallel") for t in self.plan.tables)
-        self.exchange: Exchange
-        if whole and has_fixed_sizes(job, layout):
-            floats = [padded(widths[lookup.table]) for lookup in layout.lookups]
-            sharded = [self._single_ids(kernel, compiled) for kernel in self._fused]
-            replicated = [FbgemmKernel(kernel, device) for kernel in self._dense]
-            self.exchange = FixedExchange(layout, floats, sharded, replicated, device, bf16)
+        self.exchange: Exchange[Any]
+        all_whole = all(
+            table.sharding in ("table_wise", "data_parallel") for table in self.plan.tables
+        )
+        if all_whole and has_fixed_sizes(job, layout):
+            self.exchange = self._fixed_exchange(bf16, compiled)
         else:
             self.exchange = JaggedExchange(self.routing, self.collections, codecs, device)
 
-    def _single_ids(self, kernel: Kernel, compiled: bool) -> SingleIds:
-        """`CpuKernel` takes seconds to compile, so only a run that compiles its head uses it."""
-        settings = self.machines.device, self.job.tables.optimizer, self.job.tables.dtype
-        if compiled and settings == ("cpu", "rowwise_adagrad", "fp32"):
-            return CpuKernel(kernel)
-        return FbgemmKernel(kernel, self.device)
+    def _collection(
+        self, keys: Container[str], codecs: dict[str, QuantizedCommCodecs] | None
+    ) -> ShardedEmbeddingBagCollection:
+        job = self.job
+        tables = collection(job, self.layout, self.widths, keys)
+        names = [config.name for config in tables.embedding_bag_configs()]
+        return torchrec_internals.sharded_collection(
+            tables,
+            {name: self.plan.by_name[name] for name in names},
+            {
+                "optimizer": _FUSED[job.tables.optimizer],
+                "learning_rate": job.tables.lr,
+                "eps": 1e-8,
+            },
+            self.device,
+            codecs,
+            per_node=self.machines.per_node,
+            timeout=timedelta(seconds=job.resources.timeout_seconds + 60),  # after the watchdog
+        )
+
+    def _fixed_exchange(self, bf16: bool, compiled: bool) -> FixedExchange:
+        settings = self.job.tables
+        # `CpuKernel` takes seconds to compile, so only a run that compiles its head uses it.
+        use_cpu_kernel = (
+            compiled
+            and self.machines.device == "cpu"
+            and settings.optimizer == "rowwise_adagrad"
+            and settings.dtype == "fp32"
+        )
+        sharded: list[SingleIdKernel] = [
+            CpuKernel(kernel) if use_cpu_kernel else FbgemmKernel(kernel, self.device)
+            for kernel in self._fused
+        ]
+        replicated = [FbgemmKernel(kernel, self.device) for kernel in self._dense]
+        widths = [padded(self.widths[lookup.table]) for lookup in self.layout.lookups]
+        return FixedExchange(self.layout, widths, sharded, replicated, self.device, bf16)
 
     def initialise(
         self,
@@ -117,15 +139,19 @@ class ShardedTables:
         Uses this worker's share of the node's cores, and calls `on_progress` after each block of
         rows, from any thread.
         """
-        shards, threads = self.shards(with_optimizer=False), min(self._cores, _MAX_INIT_THREADS)
-        shards = [shard for shard in shards if only is None or shard.name.path in only]
+        shards = self.shards(with_optimizer=False)
+        if only is not None:
+            shards = [shard for shard in shards if shard.name.path in only]
+        threads = min(self._cores, _MAX_INIT_THREADS)
+        # An update's added tables start at zero, so that they change no score at first.
         widths = self.widths | dict.fromkeys(self.layout.added_tables, 0)
         first_values.fill(self.job, shards, widths, threads, on_progress, only)
         self.start_sums()
 
     def start_sums(self) -> None:
         """Sets each of Adagrad's sums that is 0 to `tables.initial_sum`."""
-        if not (self.job.tables.is_adagrad and (initial := self.job.tables.initial_sum)):
+        initial = self.job.tables.initial_sum
+        if not (initial and self.job.tables.is_adagrad):
             return
         for shard in self.shards():
             if shard.name.part is Part.OPTIMIZER:
@@ -153,8 +179,9 @@ class ShardedTables:
 
     def set_steps_taken(self, steps: int) -> None:
         """Sets Adam's step, for bias correction. FBGEMM would count evaluation's lookups too."""
-        for kernel in self._fused if self.job.tables.optimizer == "adam" else ():
-            kernel.set_step(steps)
+        if self.job.tables.optimizer == "adam":
+            for kernel in self._fused:
+                kernel.set_step(steps)
 
     def send_gradients(self, gradients: Groups) -> None:
         """Starts the gradients of the last lookup on their way. They change nothing yet."""
@@ -163,15 +190,17 @@ class ShardedTables:
     def drop_gradients(self) -> None:
         self.exchange.apply_gradients(None)
 
-    def update(self, adjust: Callable[[Tensor], Tensor], is_finite: Tensor) -> None:
+    def update(self, adjust: Adjust, is_finite: Tensor) -> None:
         """Updates the sharded tables with `adjust(gradients)`, summed over the ranks, and
         all-reduces the replicated ones' `grad`."""
         self.exchange.apply_gradients(adjust)
         self.decay.after_step(self._lr, is_finite)
         for kernel in self._dense:
-            dist.all_reduce(flat := kernel.take_gradient())
+            flat = kernel.take_gradient()
+            dist.all_reduce(flat)
             weights = [self.replicated[self._names[table.name]] for table in kernel.tables]
-            for weight, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+            parts = flat.split([weight.numel() for weight in weights])
+            for weight, part in zip(weights, parts, strict=True):
                 weight.grad = part.view_as(weight)
 
     def shards(self, with_optimizer: bool = True, read_only: bool = False) -> list[Shard]:
@@ -180,30 +209,37 @@ class ShardedTables:
         The GPU caches of host-memory tables are flushed first. Unless `read_only`, they are also
         emptied, so that stale cached rows can't hide a write to the views.
         """
-        found = [
-            replicated_shard(Part.TABLES.tensor(name), w) for name, w in self.replicated.items()
+        shards = [
+            replicated_shard(Part.TABLES.tensor(name), weight)
+            for name, weight in self.replicated.items()
         ]
-        optimizer, scales = self.job.tables.optimizer, self.decay.scales
         for kernel in self._fused:
             kernel.module.flush()
             if not read_only:
                 kernel.module.reset_cache_states()
-            stateful = with_optimizer and optimizer != "sgd"
-            states = (
-                kernel.module.split_optimizer_states() if stateful else [()] * len(kernel.tables)
-            )
-            for table, moments in zip(kernel.tables, states, strict=True):
-                name, offset = (
-                    Part.TABLES.tensor(self._names[table.name]),
-                    (table.row, table.column),
-                )
-                found.append(Shard(name, table.shape, table.weight, *offset, scale=scales.weights))
-                for number, moment in enumerate(moments, 1):
-                    key = name.optimizer_state(optimizer, f"moment{number}")
-                    matrix = moment.view(len(table.weight), -1)
-                    found.append(
-                        Shard(key, table.shape[: moment.dim()], matrix, *offset, scale=scales.sums)
-                    )
+            shards += self._kernel_shards(kernel, with_optimizer)
         if self.device.type == "cuda":  # kernels may still be writing to tables in host memory
             torch.cuda.synchronize(self.device)
-        return found
+        return shards
+
+    def _kernel_shards(self, kernel: Kernel, with_optimizer: bool) -> Iterator[Shard]:
+        optimizer = self.job.tables.optimizer
+        scales = self.decay.scales
+        if with_optimizer and optimizer != "sgd":
+            moments_by_table = kernel.module.split_optimizer_states()
+        else:
+            moments_by_table = [() for _ in kernel.tables]
+        for table, moments in zip(kernel.tables, moments_by_table, strict=True):
+            name = Part.TABLES.tensor(self._names[table.name])
+            yield Shard(
+                name, table.shape, table.weight, table.row, table.column, scale=scales.weights
+            )
+            for number, moment in enumerate(moments, 1):
+                yield Shard(
+                    name.optimizer_state(optimizer, f"moment{number}"),
+                    table.shape[: moment.dim()],  # a row-wise moment has no columns
+                    moment.view(len(table.weight), -1),
+                    table.row,
+                    table.column,
+                    scale=scales.sums,
+                )

@@ -44,7 +44,8 @@ def test_the_private_apis_are_where_they_were(tmp_path):
         fused.set_step(41)
         reading = launch.reading(dist.get_rank(), TWO, range(1))
         (batch,) = feed(read_ahead(reading), trainer.tables, trainer.clock)
-        collection.compute_and_output_dist(*batch.ids.parts).wait().values().sum().backward()
+        (context,), (features,) = batch.ids.contexts, batch.ids.features
+        collection.compute_and_output_dist(context, features).wait().values().sum().backward()
         assert fused.module.iter.item() == fused.module.iter_cpu.item() == 42
         assert dense.take_gradient().shape == ((4 + 11) * 8,) and dense.take_gradient() is None
 
