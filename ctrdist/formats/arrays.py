@@ -1,5 +1,7 @@
 """Arrow has many layouts for the same values. This reduces them to a few."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +13,14 @@ _TEXT = (
 )
 """Matches bytes that are printable UTF-8, perhaps padded with NULs."""
 _HEX = np.frombuffer("".join(f"{byte:02x}" for byte in range(256)).encode(), np.uint16)
+_LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+    pa.MapType,
+)
 
 
 def plain(array: pa.Array) -> pa.Array:
@@ -38,13 +48,13 @@ def plain(array: pa.Array) -> pa.Array:
 
 def is_list(kind: pa.DataType) -> bool:
     """A map counts too: it is a list of (key, value) structs."""
-    kinds = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType
-    return isinstance(kind, (*kinds, pa.LargeListViewType, pa.MapType))
+    return isinstance(kind, _LIST_TYPES)
 
 
 def flattened(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """The length of each list, and all their items. A null list is empty."""
-    if types.is_map(kind := lists.type):
+    kind = lists.type
+    if types.is_map(kind):
         lists = lists.view(pa.list_(pa.struct([kind.key_field, kind.item_field])))
     return pc.list_value_length(lists).fill_null(0).to_numpy(), plain(lists.flatten())
 
@@ -65,28 +75,41 @@ def printable(texts: pa.Array) -> pa.Array:
     try:
         return content.cast(pa.string())
     except pa.ArrowInvalid:
-        values = content.to_pylist()
-        return pa.array([v if v is None else v.decode(errors="backslashreplace") for v in values])
+        return pa.array([_escaped(value) for value in content.to_pylist()])
+
+
+def _escaped(value: bytes | None) -> str | None:
+    return None if value is None else value.decode(errors="backslashreplace")
 
 
 def _uuid_texts(uuids: pa.Array) -> pa.Array:
     content = np.frombuffer(uuids.buffers()[1] or b"", np.uint8)
-    digits = _HEX[content[16 * uuids.offset :][: 16 * len(uuids)]].view(np.uint8).reshape(-1, 32)
+    content = content[16 * uuids.offset : 16 * (uuids.offset + len(uuids))]
+    digits = _HEX[content].view(np.uint8).reshape(-1, 32)
     spelled = np.ascontiguousarray(np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1))
     missing = uuids.is_null().to_numpy(False)
     return pa.array(spelled.view("S36")[:, 0], pa.binary(), mask=missing).view(pa.string())
 
 
-def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For compiled loops: where each string starts, [strings + 1], the bytes of all, and whether
-    each is valid. A null may have bytes too."""
+class TextBuffers(NamedTuple):
+    """An array of strings, as compiled loops take it."""
+
+    starts: np.ndarray
+    """[strings + 1]"""
+    content: np.ndarray
+    """The bytes of all strings. A null may have bytes too."""
+    valid: np.ndarray
+
+
+def text_buffers(texts: pa.Array) -> TextBuffers:
     bitmap, offsets, content = texts.buffers()
     starts = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
     valid = np.ones(len(texts), np.uint8)
     if texts.null_count:
         bits = np.frombuffer(bitmap, np.uint8, offset=texts.offset // 8)
         valid = np.unpackbits(bits, count=texts.offset % 8 + len(texts), bitorder="little")
-    arrays = starts, np.frombuffer(content or b"", np.uint8), valid[len(valid) - len(texts) :]
+        valid = valid[texts.offset % 8 :]
+    arrays = TextBuffers(starts, np.frombuffer(content or b"", np.uint8), valid)
     for array in arrays:
         array.flags.writeable = False  # else numba compiles each mix of read-only and writable
     return arrays

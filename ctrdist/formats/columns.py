@@ -14,7 +14,7 @@ def positions(uri: str, wanted: Iterable[str], columns: Sequence[str]) -> dict[s
     by_name: dict[str, list[int]] = {}
     for i, column in enumerate(columns):
         by_name.setdefault(fold(column), []).append(i)
-    found = {}
+    indices = {}
     for name in wanted:
         alike = by_name.get(fold(name), [])
         matches = [i for i in alike if columns[i] == name] or alike
@@ -22,5 +22,5 @@ def positions(uri: str, wanted: Iterable[str], columns: Sequence[str]) -> dict[s
             raise JobError(f"{uri} has no column {name!r}; {suggestion(name, columns)}")
         if len(matches) > 1:
             raise JobError(f"{uri} has {len(matches)} columns named {name!r}")
-        found[name] = matches[0]
-    return found
+        indices[name] = matches[0]
+    return indices

@@ -37,7 +37,7 @@ def check_nesting(values: Sequence[Any], name: str) -> None:
     """
     level = items_in(values)
     while level:
-        if any(issubclass(kind, dict) for kind in set(map(type, level))):
+        if any(issubclass(kind, dict) for kind in set(map(type, level))):  # the quick test first
             for value in level:
                 if isinstance(value, dict) and not _is_pair(value):
                     raise JobError(

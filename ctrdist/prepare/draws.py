@@ -14,7 +14,7 @@ _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15).astype(np.int64)
 
 
 class Draws(NamedTuple):
-    """[rows] both, uniform from 0 to 1."""
+    """Two numbers for each row, uniform from 0 to 1."""
 
     split: np.ndarray
     sampling: np.ndarray
@@ -26,9 +26,9 @@ def row_draws(raw: Raw, job: Job) -> Draws:
     if "chunk_draws" in job.legacy:
         rng = np.random.default_rng([split.seed, *raw.chunk.place])
         first, second = rng.random((2, len(raw.lines)))
-        return Draws(first, first if split.column else second)
+        return Draws(split=first, sampling=first if split.column else second)
     keys = row_keys(raw, split.seed)
-    return Draws(uniform(keys, "holding out"), uniform(keys, "sampling"))
+    return Draws(split=uniform(keys, "holding out"), sampling=uniform(keys, "sampling"))
 
 
 def row_keys(raw: Raw, seed: int) -> np.ndarray:

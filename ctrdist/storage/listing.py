@@ -45,7 +45,7 @@ def children(uri: str) -> list[str]:
 def descendants(folder: str) -> list[File]:
     """Every file below a folder, hidden ones too."""
     path = resolve(folder)[1].rstrip("/")
-    infos = (info for info in _listed(folder, recursive=True) if info.is_file)
+    infos = [info for info in _listed(folder, recursive=True) if info.is_file]
     return [_file(folder + info.path.removeprefix(path), info) for info in infos]
 
 
@@ -55,14 +55,19 @@ def find(pattern: str) -> list[File]:
     Below a folder, names that start with `.` or `_` are passed over: Spark leaves such markers.
     """
     uri = absolute(pattern)
-    if (info := stat(uri)).type != fs.FileType.NotFound:
-        found = _matching(uri, info, [])
-    else:
-        parts = uri.split("/")
-        plain = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), parts)))
-        root = "/".join(parts[:plain])
-        found = _matching(root, stat(root or "/"), parts[plain:]) if parts[plain:] else []
-    return sorted(found, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.uri))
+    info = stat(uri)
+    if info.type != fs.FileType.NotFound:
+        return sorted(_matching(uri, info, []), key=_natural_order)
+    parts = uri.split("/")
+    literal = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+    if literal == parts:
+        return []
+    root = "/".join(literal)
+    return sorted(_matching(root, stat(root or "/"), parts[len(literal) :]), key=_natural_order)
+
+
+def _natural_order(file: File) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), file.uri)
 
 
 def _matching(uri: str, info: fs.FileInfo, pattern: Sequence[str]) -> list[File]:
@@ -74,12 +79,18 @@ def _matching(uri: str, info: fs.FileInfo, pattern: Sequence[str]) -> list[File]
 def _below(folder: str, pattern: Sequence[str]) -> list[File]:
     """Goes down one level at a time, so that it lists nothing that can't match."""
     if not pattern or pattern[0] == "**":
-        files = descendants(folder)
-        return [f for f in files if _matches(f.uri[len(folder) + 1 :].split("/"), pattern)]
+        return [
+            file
+            for file in descendants(folder)
+            if _matches(file.uri.removeprefix(f"{folder}/").split("/"), pattern)
+        ]
+
+    def matching_in(info: fs.FileInfo) -> list[File]:
+        return _matching(f"{folder}/{info.base_name}", info, pattern[1:])
+
     prefix = re.split(r"[*?[]", pattern[0])[0]
-    infos = [i for i in _listed(folder, prefix) if _matches([i.base_name], pattern[:1])]
-    found = ahead(lambda i: _matching(f"{folder}/{i.base_name}", i, pattern[1:]), infos, REQUESTS)
-    return list(itertools.chain.from_iterable(found))
+    entries = [info for info in _listed(folder, prefix) if _matches([info.base_name], pattern[:1])]
+    return list(itertools.chain.from_iterable(ahead(matching_in, entries, REQUESTS)))
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

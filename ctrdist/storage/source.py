@@ -5,8 +5,9 @@ import contextlib
 import errno
 import functools
 import io
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,6 +26,19 @@ _KNOWN_FOOTERS = 512
 """A reader comes back to a shard for each of its row groups. A footer takes about 0.2 MB."""
 
 
+class _Range(NamedTuple):
+    start: int
+    stop: int
+
+
+class _Download(NamedTuple):
+    start: int
+    content: memoryview
+
+
+_NO_DOWNLOAD = _Download(0, memoryview(b""))
+
+
 class Source:
     """An open file.
 
@@ -34,16 +48,21 @@ class Source:
 
     def __init__(self, uri: str, unchanging: bool = False) -> None:
         """An `unchanging` file in a store stays open, to save a request the next time."""
-        self.uri, self._far, self._open = uri, not is_local(uri), contextlib.ExitStack()
+        self.uri = uri
+        self._far = not is_local(uri)
+        self._open = contextlib.ExitStack()
         with store_errors("read", uri):
             system, path = resolve(uri)
-            kept = _kept_open(id(system), path) if unchanging and self._far else None
-            if kept is not None and not kept:
-                kept.append(system.open_input_file(path))
-            self._file = kept[0] if kept else self._open.enter_context(system.open_input_file(path))
+            if unchanging and self._far:
+                kept = _kept_open(id(system), path)
+                if not kept:
+                    kept.append(system.open_input_file(path))
+                self._file = kept[0]
+            else:
+                self._file = self._open.enter_context(system.open_input_file(path))
             self._stored = self._file
             self.size: int = self._file.size()
-            self._version = self.size, self._file.metadata()
+            self._version = (self.size, self._file.metadata())
 
     def __enter__(self) -> Self:
         return self
@@ -86,17 +105,17 @@ class Source:
         """How many stored bytes the stream has taken."""
         return int(self._stored.tell())
 
-    def parquet(self, **options: Any) -> pq.ParquetFile:
+    def parquet(self, **options: object) -> pq.ParquetFile:
         """Reads the footer. Call `fetch` for the row groups that will be read."""
         if not self._far:
             return pq.ParquetFile(self._file, pre_buffer=False, **options)
         self._fetched = _Fetched(self)
         self._open.callback(self._fetched.hold, ())  # without waiting for the garbage collector
-        known = _known_footer(self.uri, repr(self._version))
-        if not known:
-            self._download([(max(self.size - _FOOTER_BYTES, 0), self.size)])
-            known.append(pq.read_metadata(self._fetched))
-        return pq.ParquetFile(self._fetched, metadata=known[0], pre_buffer=False, **options)
+        kept = _known_footer(self.uri, repr(self._version))
+        if not kept:
+            self._download([_Range(max(self.size - _FOOTER_BYTES, 0), self.size)])
+            kept.append(pq.read_metadata(self._fetched))
+        return pq.ParquetFile(self._fetched, metadata=kept[0], pre_buffer=False, **options)
 
     def fetch(
         self, parquet: pq.ParquetFile, groups: Iterable[int], columns: Sequence[str] | None = None
@@ -104,31 +123,37 @@ class Source:
         """Downloads these columns of these row groups."""
         if not self._far:
             return
+        row_groups = [parquet.metadata.row_group(number) for number in groups]
+        if columns is None:
+            self._download(self._group_range(group) for group in row_groups)
+            return
+        wanted = set(columns)
+        leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
+        self._download(self._column_range(group.column(i)) for group in row_groups for i in leaves)
 
-        def place(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
-            starts = filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset))
-            start = min(starts, default=0)
-            return start, min(start + chunk.total_compressed_size, self.size)
+    def _column_range(self, column: pq.ColumnChunkMetaData) -> _Range:
+        starts = filter(None, (column.data_page_offset, column.dictionary_page_offset))
+        start = min(starts, default=0)
+        return _Range(start, min(start + column.total_compressed_size, self.size))
 
-        stored = list(map(parquet.metadata.row_group, groups))
-        if columns is None:  # a row group's columns lie one after another
-            ends = ((group.column(0), group.column(group.num_columns - 1)) for group in stored)
-            self._download((place(first)[0], place(last)[1]) for first, last in ends)
-        else:
-            wanted = set(columns)
-            leaves = [i for i, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-            self._download(place(group.column(i)) for group in stored for i in leaves)
+    def _group_range(self, group: pq.RowGroupMetaData) -> _Range:
+        """A row group's columns lie one after another."""
+        first = self._column_range(group.column(0))
+        last = self._column_range(group.column(group.num_columns - 1))
+        return _Range(first.start, last.stop)
 
-    def _download(self, ranges: Iterable[tuple[int, int]]) -> None:
-        def request(place: tuple[int, int]) -> tuple[int, memoryview]:
-            start, stop = place
+    def _download(self, ranges: Iterable[_Range]) -> None:
+        def request(block: _Range) -> _Download:
+            size = block.stop - block.start
             with store_errors("read", self.uri):
-                content = self._file.get_stream(start, stop - start).read_buffer(stop - start)
-            return start, memoryview(content)
+                content = self._file.get_stream(block.start, size).read_buffer(size)
+            return _Download(block.start, memoryview(content))
 
-        places = list(_requests(ranges))
-        many = len(places) > 1
-        self._fetched.hold(ahead(request, places, REQUESTS) if many else map(request, places))
+        blocks = list(_requests(ranges))
+        if len(blocks) > 1:
+            self._fetched.hold(ahead(request, blocks, REQUESTS))
+        else:
+            self._fetched.hold(map(request, blocks))
 
 
 @functools.lru_cache(maxsize=_KNOWN_FOOTERS)
@@ -155,33 +180,37 @@ def decoding(
     except StoreError:
         raise
     except (OSError, pa.ArrowInvalid) as error:
-        if (number := getattr(error, "errno", None)) and number not in (*PERMANENT, errno.ENOENT):
+        number = getattr(error, "errno", None)
+        if number and number not in (*PERMANENT, errno.ENOENT):
             raise StoreError(f"can't read {uri}: {error}") from error
         raise bad_content(error) from None
 
 
-def _requests(ranges: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+def _requests(ranges: Iterable[_Range]) -> Iterator[_Range]:
     """Joins ranges that lie close together, and cuts long ones into blocks."""
-    joined: list[list[int]] = []
+    joined: list[_Range] = []
     for start, stop in sorted(ranges):
-        if joined and start - joined[-1][1] <= _GAP_BYTES:
-            joined[-1][1] = max(joined[-1][1], stop)
+        if joined and start - joined[-1].stop <= _GAP_BYTES:
+            joined[-1] = _Range(joined[-1].start, max(joined[-1].stop, stop))
         else:
-            joined.append([start, stop])
+            joined.append(_Range(start, stop))
     for start, stop in joined:
-        yield from ((at, min(at + BLOCK_BYTES, stop)) for at in range(start, stop, BLOCK_BYTES))
+        for block_start in range(start, stop, BLOCK_BYTES):
+            yield _Range(block_start, min(block_start + BLOCK_BYTES, stop))
 
 
 class _Fetched(io.RawIOBase):
     """A file that is read from its downloaded ranges, and otherwise from the store."""
 
     def __init__(self, source: Source) -> None:
-        self._size, self._read_at, self._position = source.size, source.read_at, 0
-        self._ranges: list[tuple[int, memoryview]] = [(0, memoryview(b""))]
+        self._size = source.size
+        self._read_at = source.read_at
+        self._position = 0
+        self._downloads = [_NO_DOWNLOAD]
 
-    def hold(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
-        """Keeps these (offset, content) pairs, and drops those kept before."""
-        self._ranges = [(0, memoryview(b"")), *ranges]
+    def hold(self, downloads: Iterable[_Download]) -> None:
+        """Keeps these, and drops those kept before."""
+        self._downloads = [_NO_DOWNLOAD, *downloads]
 
     def readable(self) -> bool:
         return True
@@ -190,25 +219,37 @@ class _Fetched(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
-    def read(self, size: int = -1) -> Any:
-        parts, stop = [], self._size if size < 0 else min(self._position + size, self._size)
-        while (at := self._position) < stop:
-            start, content = self._ranges[bisect.bisect(self._ranges, at, key=lambda r: r[0]) - 1]
-            if not (part := content[at - start : stop - start] or self._read_at(stop - at, at)):
+    def read(self, size: int = -1) -> bytes | memoryview:  # type: ignore[override]
+        """Arrow takes a view as well as bytes, which saves a copy."""
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        parts = []
+        while self._position < stop:
+            part = self._part(self._position, stop)
+            if not part:
                 break
             parts.append(part)
             self._position += len(part)
         return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def _part(self, start: int, stop: int) -> bytes | memoryview:
+        """The bytes from `start` on: as many as one download has, or else from the store."""
+        after = bisect.bisect(self._downloads, start, key=lambda download: download.start)
+        download = self._downloads[after - 1]
+        downloaded = download.content[start - download.start : stop - download.start]
+        return downloaded or self._read_at(stop - start, start)
 
 
 class _Joined(io.RawIOBase):
     """Presents an iterator of blocks as a file that is read from start to end."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._rest, self._position = blocks, memoryview(b""), 0
+        self._blocks = blocks
+        self._unread = memoryview(b"")
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -218,8 +259,15 @@ class _Joined(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         parts = []
-        while size and (rest := self._rest or memoryview(next(self._blocks, b""))):
-            parts.append(part := rest[:size] if size > 0 else rest)
-            self._rest, size = rest[len(part) :], size - len(part)
+        remaining = size if size >= 0 else sys.maxsize
+        while remaining:
+            if not self._unread:
+                self._unread = memoryview(next(self._blocks, b""))
+            if not self._unread:
+                break
+            part = self._unread[:remaining]
+            parts.append(part)
+            self._unread = self._unread[len(part) :]
             self._position += len(part)
+            remaining -= len(part)
         return b"".join(parts)
