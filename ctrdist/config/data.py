@@ -1,9 +1,10 @@
 """The `data` section: where the rows are, how to read them and how to split them."""
 
+import codecs
 from datetime import UTC, date, datetime, time
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
 from ctrdist.config.section import Affects, Names, Place, Places, Section, Texts
 
@@ -18,7 +19,19 @@ def seconds(value: Any) -> Any:
     return value
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        codecs.getincrementaldecoder(name)
+    except LookupError:
+        raise ValueError("is no text encoding; try windows-1252, utf-16 or shift_jis") from None
+    return name
+
+
 Moment = Annotated[float, BeforeValidator(seconds)]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+TABLE_FORMATS = ("parquet", "orc", "feather")
+"""The formats that store typed columns. A file's first bytes name them."""
 
 
 class Split(Section):
@@ -64,10 +77,18 @@ class Data(Section):
     test: Annotated[Places | None, Affects.FILES] = None
     """The test data, which is evaluated once, after training."""
     split: Split = Split()
-    format: Literal["auto", "csv", "parquet", "libsvm", "libffm"] = "auto"
+    format: Literal["auto", "csv", "jsonl", "libsvm", "libffm", "parquet", "orc", "feather"] = (
+        "auto"
+    )
     """`csv` is any delimited text. `auto` goes by each file's content. `predict` obeys it too."""
+    encoding: Encoding | None = None
+    """The encoding of all text files, such as `windows-1252` or `utf-16`. By default UTF-8."""
     delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     """The column delimiter. By default it is detected: tab, comma, semicolon or vertical bar."""
+    header: bool | None = None
+    """Whether a line of delimited text names the columns. By default each file decides."""
+    quoting: bool | None = None
+    """Whether `"` encloses values, or is plain text. By default each file decides."""
     columns: Names | None = None
     """The names of the columns of files without a header. `C1..C26` stands for 26 names."""
     missing: Annotated[Texts, Affects.ENCODING] = ()
@@ -98,9 +119,11 @@ class Data(Section):
 
     @property
     def splits(self) -> list[str]:
-        held_out = [s for s in ("valid", "test") if getattr(self, s) or self.split.makes(s)]
+        held_out = [
+            split for split in ("valid", "test") if getattr(self, split) or self.split.makes(split)
+        ]
         return ["train", *held_out]
 
     def for_scoring(self) -> Self:
         """For rows to score, which may be text even if the training rows were Parquet."""
-        return self.model_copy(update={"format": "auto"}) if self.format == "parquet" else self
+        return self.model_copy(update={"format": "auto"}) if self.format in TABLE_FORMATS else self

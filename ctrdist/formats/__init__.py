@@ -1,1 +1,1 @@
-"""Files and data frames become Arrow columns."""
+"""Files and data frames become Arrow columns. Text is parsed strictly, as its `Dialect` says."""

@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from ctrdist.formats.spark_vectors import as_float_lists, is_spark_vector
+
 _TEXT = (
     r"^([\x20-\x7e]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3})+"
     r"\x00*$"
@@ -24,7 +26,8 @@ _LIST_TYPES = (
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The same values with no encoding or extension type. Text is `string`, and bytes `binary`."""
+    """The same values with no encoding or extension type. Text is `string`, bytes are `binary`,
+    and Spark's vectors are lists of floats."""
     kind = array.type
     if kind == pa.string():
         return array
@@ -43,6 +46,8 @@ def plain(array: pa.Array) -> pa.Array:
         return array.cast(pa.binary())
     if types.is_fixed_size_binary(kind):
         return with_uuids_as_text(array.cast(pa.binary()))
+    if is_spark_vector(kind):
+        return as_float_lists(array)
     return array
 
 

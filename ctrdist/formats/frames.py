@@ -11,17 +11,16 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrdist import storage
-from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.formats.arrays import plain
 from ctrdist.formats.columns import fold, positions
-from ctrdist.formats.files import Chunk, Span, check_columns, chunks_of, find_files
-from ctrdist.formats.records import cells_of, check_nesting, items_in
+from ctrdist.formats.files import Chunk
+from ctrdist.formats.python_values import from_python, is_column
+from ctrdist.formats.records import cells_of, check_nesting
 
 Rows: TypeAlias = Any
 """A pandas or Polars frame, an Arrow table, a Ray Dataset, a dict of columns, one row as a dict, a
@@ -30,7 +29,6 @@ list of such dicts, or the path of files or a list of paths."""
 IN_MEMORY = "the input"
 """What messages call rows that have no file."""
 _CHUNK_ROWS = 2**16
-_NUMBERS, _WIDENED = (int, float, np.number, np.bool_), {bool, np.bool_, np.float32}
 
 
 def paths_in(rows: Rows) -> list[str] | None:
@@ -45,16 +43,16 @@ def column_names(rows: Rows) -> set[str]:
     """Those of rows in memory. For dicts, the keys that any of them has."""
     if isinstance(rows, Sequence):
         return {str(name) for row in rows if isinstance(row, Mapping) for name in row}
+    if hasattr(rows, "collect_schema"):  # a lazy Polars frame warns of `columns`
+        return set(rows.collect_schema().names())
     names = getattr(rows, "column_names", getattr(rows, "columns", rows))
     if callable(names):  # a Ray Dataset's
         names = names()
     return set(map(str, names)) if isinstance(names, Iterable) else set()
 
 
-def chunks_to_score(
-    rows: Rows, data: Data, wanted: Sequence[str], optional: Collection[str] = ()
-) -> Iterator[Chunk]:
-    """Like `chunks_in`, but each dict must have every column that is not `optional`."""
+def checked_for_scoring(rows: Rows, wanted: Sequence[str], optional: Collection[str]) -> Rows:
+    """Each dict must have every column that is not `optional`. Dicts come back as columns."""
     records = _as_records(rows)
     if records is not None:
         cells = [
@@ -67,18 +65,12 @@ def chunks_to_score(
         for name, values in rows.items():
             if isinstance(values, list) and fold(str(name)) in folded:
                 check_nesting(values, name)
-    return chunks_in(rows, data, wanted, optional)
+    return rows
 
 
-def chunks_in(
-    rows: Rows, data: Data, wanted: Sequence[str], optional: Collection[str] = ()
-) -> Iterator[Chunk]:
+def frame_chunks(rows: Rows, wanted: Sequence[str], optional: Collection[str]) -> Iterator[Chunk]:
     """In the order of the rows. They may lack the `optional` columns, which then are missing."""
     required = [name for name in wanted if name not in optional]
-    if paths := paths_in(rows):
-        check_columns(files := find_files(paths), data := data.for_scoring(), required)
-        yield from chunks_of((Span(*item) for item in enumerate(files)), data, wanted)
-        return
     first = 1
     for table in _tables(rows, wanted, optional):
         positions(IN_MEMORY, required, table.column_names)
@@ -92,12 +84,13 @@ def chunks_in(
 def as_files(rows: Rows, stem: str, wanted: Sequence[str] | None = None) -> list[str]:
     """Returns paths unchanged. Writes other rows to Parquet files that are named by their content,
     so that a run can go on when it is given the same rows again."""
-    if paths := paths_in(rows):
+    paths = paths_in(rows)
+    if paths:
         return paths
     uris = []
     # The batches of a Ray Dataset may differ in their columns' types, as files do.
-    tables = map(_storable, filter(None, _tables(rows, wanted)))
-    for number, (schema, alike) in enumerate(itertools.groupby(tables, lambda t: t.schema)):
+    tables = (_storable(table) for table in _tables(rows, wanted) if len(table))
+    for number, (schema, alike) in enumerate(itertools.groupby(tables, lambda table: table.schema)):
         with tempfile.NamedTemporaryFile() as draft, open(draft.name, "rb") as content:
             with pq.ParquetWriter(draft.name, schema) as writer:
                 for table in alike:
@@ -122,40 +115,9 @@ def as_array(values: Any, name: str) -> pa.Array:
             return values.to_arrow()
         values = values.to_list()
     try:
-        return _from_python(values)
+        return from_python(values)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise JobError(f"the column {name!r} of {IN_MEMORY} can't be read: {error}") from None
-
-
-def _from_python(values: Any) -> pa.Array:
-    if str(getattr(values, "dtype", "object")) == "object":
-        values = list(values)
-        if any(map(_is_map, (value for value in values if isinstance(value, list | dict)))):
-            values = list(map(_as_entries, values))
-        if _would_be_changed(values):
-            return _as_texts(values)
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):  # such as numbers among text, or huge ids
-        return _as_texts(list(values))
-
-
-def _would_be_changed(values: list[Any]) -> bool:
-    """Among other numbers, Arrow takes True for 1, and the float32 4.99 for 4.989999771118164."""
-    for level in _levels(values):
-        kinds = set(map(type, level)) - {type(None)}
-        if len(kinds) > 1 and kinds & _WIDENED:
-            numbers = (value for value in level if isinstance(value, _NUMBERS))
-            if len({type(number) for number in numbers if number == number}) > 1:  # NaN is missing
-                return True
-    return False
-
-
-def _levels(values: list[Any]) -> Iterator[list[Any]]:
-    """The values, then the items of those that hold some, and so on."""
-    while values:
-        yield values
-        values = items_in(values)
 
 
 def _storable(table: pa.Table) -> pa.Table:
@@ -175,7 +137,8 @@ def _tables(
 ) -> Iterator[pa.Table]:
     if hasattr(rows, "map_batches") and hasattr(rows, "iter_batches"):  # a Ray Dataset
         options = rows.context.execution_options
-        before, options.preserve_order = options.preserve_order, True
+        before = options.preserve_order
+        options.preserve_order = True
         try:
             yield from rows.iter_batches(batch_size=_CHUNK_ROWS, batch_format="pyarrow")
         finally:
@@ -191,7 +154,7 @@ def _tables(
 def _as_records(rows: Rows) -> Sequence[Any] | None:
     """The rows as dicts, if they come as one or as several."""
     if isinstance(rows, Mapping):
-        return None if all(map(_is_column, rows.values())) else [rows]
+        return None if all(map(is_column, rows.values())) else [rows]
     if getattr(rows, "ndim", 2) == 1 and hasattr(rows, "keys"):  # one row of a pandas frame
         return [dict(rows)]
     if isinstance(rows, Sequence) and all(hasattr(row, "get") for row in rows):
@@ -218,11 +181,13 @@ def _from_columns(rows: Rows, wanted: Sequence[str] | None, optional: Collection
         return rows[key] if records is None else [row.get(key) for row in records]
 
     texts = [str(name) for name in names]
-    wanted = texts if wanted is None else wanted
+    if wanted is None:
+        wanted = texts
     absent = _absent(optional, wanted, texts)
-    found = positions(IN_MEMORY, [name for name in wanted if name not in absent], texts)
-    columns = {name: as_array(column(names[i]), name) for name, i in found.items()}
-    if len(lengths := {len(column) for column in columns.values()}) > 1:
+    indices = positions(IN_MEMORY, [name for name in wanted if name not in absent], texts)
+    columns = {name: as_array(column(names[i]), name) for name, i in indices.items()}
+    lengths = {len(values) for values in columns.values()}
+    if len(lengths) > 1:
         raise JobError(f"the columns of {IN_MEMORY} have different lengths: {sorted(lengths)}")
     if names and absent and not columns:  # a table without columns would have no rows
         columns = {absent[0]: pa.nulls(len(column(names[0])))}
@@ -233,47 +198,3 @@ def _absent(optional: Collection[str], wanted: Sequence[str], names: Sequence[st
     """The wanted, optional columns that are not among `names`."""
     present = set(map(fold, names)) if optional else set()
     return [name for name in wanted if name in optional and fold(name) not in present]
-
-
-def _is_column(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-
-
-def _is_map(value: Any) -> bool:
-    """pandas holds an Arrow map as a list of (key, value) tuples."""
-    if isinstance(value, dict):
-        return True
-    return bool(value) and isinstance(value[0], tuple) and len(value[0]) == 2
-
-
-def _as_entries(value: Any) -> Any:
-    pairs = value.items() if isinstance(value, Mapping) else value
-    if not _is_column(pairs):
-        return pairs
-    return [dict(zip(("key", "value"), p, strict=False)) if _is_column(p) else p for p in pairs]
-
-
-def _as_texts(values: list[Any]) -> pa.Array:
-    """Values of mixed types as text, in which each is the id that it would be alone."""
-    floats = (value for level in _levels(values) for value in level if isinstance(value, float))
-    fractions = list({value for value in floats if value % 1 > 0})
-    # A column of floats is spelled by Arrow, which has 1e-7 where Python has 1e-07.
-    spelled = pa.array(fractions, pa.float64()).cast(pa.string()).to_pylist()
-    spellings = dict(zip(fractions, spelled, strict=True))
-    return pa.array([_as_text(value, spellings) for value in values])
-
-
-def _as_text(value: Any, spellings: Mapping[float, str]) -> Any:
-    if isinstance(value, str | bytes):
-        return value
-    if isinstance(value, float) and value in spellings:
-        return spellings[value]
-    if isinstance(value, float) and value == 0:  # Python prints a sign on −0.0
-        return "0"
-    if isinstance(value, Mapping):
-        return {key: _as_text(item, spellings) for key, item in value.items()}
-    if _is_column(value):
-        return [_as_text(item, spellings) for item in value]
-    if value is None or type(value).__name__ == "NAType" or value != value:  # NAType is pd.NA's
-        return None
-    return str(value)

@@ -13,8 +13,8 @@ from ctrdist.base.compiled import compiled
 MAX_LINE = 2**20
 """The longest row, in bytes."""
 
-_LF, _CR, _QUOTE = b'\n\r"'
-_ENDS_ROW, _CONTINUES, _OPEN_QUOTE = range(3)
+_LF, _CR, _QUOTE, _TAB, _SPACE = b'\n\r"\t '
+_ENDS_ROW, _CONTINUES, _OPEN_QUOTE, _ENCLOSES_ROWS = range(4)
 
 
 class RowBounds(NamedTuple):
@@ -24,11 +24,16 @@ class RowBounds(NamedTuple):
     """[rows + 1]: the number of lines before each offset."""
     open_quote: np.ndarray
     """The indices of the rows that open a quote and don't close it."""
+    encloses_rows: np.ndarray
+    """The indices of the rows that open a quote which only a later, whole row closes."""
 
 
-def row_bounds(text: bytes, delimiter: str | None = None, final: bool = True) -> RowBounds:
+def row_bounds(
+    text: bytes, delimiter: str | None = None, final: bool = True, width: int = 0
+) -> RowBounds:
     """Lines end in LF, CRLF or CR. With a `delimiter`, a quoted value may span lines.
 
+    With a `width`, it may not span lines that have so many columns, and so are rows themselves.
     Unless `text` is `final`, a last row that may go on after it is left out.
     """
     content = np.frombuffer(text, np.uint8)
@@ -40,15 +45,26 @@ def row_bounds(text: bytes, delimiter: str | None = None, final: bool = True) ->
         ends = np.append(ends, len(text))
     states = np.full(len(ends), _ENDS_ROW, np.uint8)
     if delimiter and b'"' in text:
-        states = states[: _mark_lines(content, ends, ord(delimiter), final, states)]
-    last = np.flatnonzero(states != _CONTINUES)
-    open_quote = np.flatnonzero(states[last] == _OPEN_QUOTE)
-    return RowBounds(np.append(0, ends[last]), np.append(0, last + 1), open_quote)
+        whole_lines = _mark_lines(content, ends, ord(delimiter), width, final, states)
+        states = states[:whole_lines]
+    last_lines = np.flatnonzero(states != _CONTINUES)
+    row_states = states[last_lines]
+    return RowBounds(
+        offsets=np.append(0, ends[last_lines]),
+        lines=np.append(0, last_lines + 1),
+        open_quote=np.flatnonzero(row_states == _OPEN_QUOTE),
+        encloses_rows=np.flatnonzero(row_states == _ENCLOSES_ROWS),
+    )
 
 
 @compiled(nogil=True)
 def _mark_lines(
-    content: np.ndarray, ends: np.ndarray, delimiter: int, final: bool, states: np.ndarray
+    content: np.ndarray,
+    ends: np.ndarray,
+    delimiter: int,
+    width: int,
+    final: bool,
+    states: np.ndarray,
 ) -> int:
     """Fills in each line's state, and returns the number of lines that belong to whole rows.
 
@@ -58,25 +74,55 @@ def _mark_lines(
     line = 0
     while line < len(ends):
         first = line
-        start = at = ends[line - 1] if line else 0
+        start = ends[line - 1] if line else 0
+        at = start
         while at < ends[line]:
             if content[at] == _QUOTE and (at == start or content[at - 1] == delimiter):
                 limit = min(len(content), max(start + MAX_LINE, ends[line]))
                 at = _closing_quote(content, at + 1, limit)
                 if at >= ends[-1] and limit == len(content) and not final:
                     return first
-                after = content[at + 1] if at + 1 < len(content) else _LF
-                if at >= ends[line] and (at >= limit or after not in (delimiter, _LF, _CR)):
-                    states[line] = _OPEN_QUOTE
-                    break
-                while at >= ends[line]:
-                    if line + 1 == len(ends):
+                if at >= ends[line]:
+                    after = content[at + 1] if at + 1 < len(content) else _LF
+                    if at >= limit or after not in (delimiter, _LF, _CR):
+                        states[line] = _OPEN_QUOTE
+                        break
+                    last = line
+                    while last < len(ends) and at >= ends[last]:
+                        last += 1
+                    if last == len(ends):
                         return first
-                    states[line] = _CONTINUES
-                    line += 1
+                    if width > 1 and _are_rows(content, ends, line, last, delimiter, width):
+                        states[line] = _ENCLOSES_ROWS
+                        break
+                    states[line:last] = _CONTINUES
+                    line = last
             at += 1
         line += 1
     return line
+
+
+@compiled(nogil=True)
+def _are_rows(
+    content: np.ndarray, ends: np.ndarray, first: int, last: int, delimiter: int, width: int
+) -> bool:
+    """Whether the lines `first` and `last`, and most of all from one to the other, are whole rows.
+
+    A comma or a semicolon that a space follows is taken for prose.
+    """
+    rows = 0
+    for line in range(first, last + 1):
+        start = ends[line - 1] if line else 0
+        columns = 1
+        for at in range(start, ends[line]):
+            is_prose = delimiter != _TAB and at + 1 < len(content) and content[at + 1] == _SPACE
+            if content[at] == delimiter and not is_prose:
+                columns += 1
+        if columns == width:
+            rows += 1
+        elif line in (first, last):
+            return False
+    return 2 * rows > last + 1 - first
 
 
 @compiled(nogil=True)

@@ -1,14 +1,34 @@
 """The split that each labelled row falls in."""
 
+from datetime import UTC, datetime
+from typing import NamedTuple
+
 import numpy as np
 
 from ctrdist.config.data import seconds
 from ctrdist.config.job import Job
+from ctrdist.errors import JobError
 from ctrdist.features import cells
 from ctrdist.features.cells import Cells, distinct_texts
 from ctrdist.features.sources import CARRIED, TRAINING_SOURCES
 from ctrdist.prepare.draws import Draws
 from ctrdist.prepare.examples import Examples
+
+
+class _TimeUnit(NamedTuple):
+    name: str
+    low: float
+    high: float
+    per_second: int | None
+
+
+_UNITS = (
+    _TimeUnit("days written as numbers", 1990_01_01, 2100_01_01, None),
+    _TimeUnit("dates or Unix seconds", 6.3e8, 4.1e9, 1),
+    _TimeUnit("milliseconds", 6.3e11, 4.1e12, 10**3),
+    _TimeUnit("microseconds", 6.3e14, 4.1e15, 10**6),
+    _TimeUnit("nanoseconds", 6.3e17, 4.1e18, 10**9),
+)
 
 
 def chance_to_stay(labels: np.ndarray, keep_negatives: float) -> np.ndarray:
@@ -20,7 +40,8 @@ def chance_to_stay(labels: np.ndarray, keep_negatives: float) -> np.ndarray:
 
 def split_rows(examples: Examples, job: Job, source: str, draws: Draws) -> dict[str, np.ndarray]:
     """A mask of the good rows of each split, for rows from the files of `source`."""
-    raw, split = examples.raw, job.data.split
+    raw = examples.raw
+    split = job.data.split
     if source not in TRAINING_SOURCES:
         return {source: raw.good}
     kept = raw.good
@@ -29,14 +50,14 @@ def split_rows(examples: Examples, job: Job, source: str, draws: Draws) -> dict[
     if source == CARRIED:
         return {"train": kept & raw.good}
     if split.column:
-        times = _times(cells.cells(raw, split.column))
-        valid, test = (
-            times >= (np.inf if start is None else start)
-            for start in (split.valid_from, split.test_from)
-        )
+        column = cells.cells(raw, split.column)
+        times = _times(column)
+        held_out = _from_on(times, "valid_from", split.valid_from, column)
+        test = _from_on(times, "test_from", split.test_from, column)
     else:
-        valid, test = draws.split < split.valid + split.test, draws.split < split.test
-    masks = {"train": ~valid & ~test & kept, "valid": valid & ~test, "test": test}
+        held_out = draws.split < split.valid + split.test
+        test = draws.split < split.test
+    masks = {"train": ~held_out & ~test & kept, "valid": held_out & ~test, "test": test}
     return {
         name: mask & raw.good
         for name, mask in masks.items()
@@ -57,3 +78,39 @@ def _times(column: Cells) -> np.ndarray:
     moments = np.array([meaning(text) for text in distinct.to_pylist()], float)[codes]
     column.reject(~np.isfinite(moments), "is not a time; use numbers or ISO 8601, as 2024-03-31")
     return moments
+
+
+def _from_on(times: np.ndarray, key: str, start: float | None, column: Cells) -> np.ndarray:
+    """Which times lie at or after `start`, the value of the split's `key`."""
+    if start is None:
+        return np.zeros(len(times), bool)
+    _check_same_unit(times, key, start, column)
+    return times >= start
+
+
+def _check_same_unit(times: np.ndarray, key: str, start: float, column: Cells) -> None:
+    """In another unit than the column, `start` would put every row on one side of the split."""
+    start_unit = _unit_of(start, start)
+    if start_unit is None or np.isnan(times).all():
+        return
+    column_unit = _unit_of(np.nanmin(times), np.nanmax(times))
+    if column_unit is None or column_unit is start_unit:
+        return
+    example = column.raw.shown(column.column, int(np.nanargmin(times)))
+    message = (
+        f"{column.raw.chunk.uri}: the column {column.column!r} holds {column_unit.name}, such as "
+        f"{example}, but data.split.{key} is in {start_unit.name}; "
+    )
+    if not start_unit.per_second:
+        raise JobError(f"{message}write it in the column's unit, or a date as 2024-03-31")
+    moment = datetime.fromtimestamp(start / start_unit.per_second, UTC)
+    if column_unit.per_second:
+        converted = round(moment.timestamp() * 1000) * column_unit.per_second // 1000
+    else:
+        converted = int(f"{moment:%Y%m%d}")
+    raise JobError(f"{message}for {moment:%Y-%m-%d %H:%M} UTC, set it to {converted}")
+
+
+def _unit_of(earliest: float, latest: float) -> _TimeUnit | None:
+    """The unit in which both are times of the years 1990 to 2100. None for other numbers."""
+    return next((unit for unit in _UNITS if unit.low <= earliest <= latest <= unit.high), None)

@@ -13,8 +13,6 @@ from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.storage import s3
 from ctrdist.storage.places import absolute, resolve, store_errors
 
-_MARKERS = (".", "_")
-
 
 @dataclass(frozen=True)
 class File:
@@ -52,7 +50,7 @@ def descendants(folder: str) -> list[File]:
 def find(pattern: str) -> list[File]:
     """The files that a file, folder or glob names, in natural order (day_2 before day_10).
 
-    Below a folder, names that start with `.` or `_` are passed over: Spark leaves such markers.
+    Below a folder, markers such as `_SUCCESS` are passed over.
     """
     uri = absolute(pattern)
     info = stat(uri)
@@ -64,6 +62,15 @@ def find(pattern: str) -> list[File]:
         return []
     root = "/".join(literal)
     return sorted(_matching(root, stat(root or "/"), parts[len(literal) :]), key=_natural_order)
+
+
+def would_find(pattern: str, uri: str) -> bool:
+    """Whether `find(pattern)` would list the file `uri`, if it were there."""
+    parts = uri.split("/")
+    wanted = absolute(pattern).split("/")
+    while parts and wanted and parts[0] == wanted[0]:
+        del parts[0], wanted[0]
+    return _matches(parts, wanted)
 
 
 def _natural_order(file: File) -> str:
@@ -95,12 +102,17 @@ def _below(folder: str, pattern: Sequence[str]) -> list[File]:
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     if not pattern:
-        return not any(part.startswith(_MARKERS) for part in parts)
+        return not any(map(_is_marker, parts))
     if pattern[0] == "**":
         return any(_matches(parts[i:], pattern[1:]) for i in range(len(parts) + 1))
-    if not parts or parts[0].startswith(_MARKERS):
+    if not parts or _is_marker(parts[0]):
         return False
     return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _is_marker(name: str) -> bool:
+    """Spark's rule, under which `_day=3` is a partition like any other."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def _listed(folder: str, prefix: str = "", recursive: bool = False) -> Iterable[fs.FileInfo]:

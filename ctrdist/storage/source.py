@@ -96,14 +96,18 @@ class Source:
         # The buffer keeps the decompressor from taking the GIL for every 64 KiB.
         return pa.input_stream(self._stored, codec, 2**20 if codec else None)
 
-    def head(self, size: int, codec: str | None = None) -> bytes:
-        """The first bytes, decompressed. Unlike `stream`, this doesn't download ahead."""
+    def start(self, size: int, codec: str | None = None) -> pa.NativeFile:
+        """Like `stream`, for reading about `size` bytes. It doesn't download ahead."""
         blocks = (self.read_at(size, offset) for offset in range(0, self.size, size))
-        return bytes(pa.input_stream(pa.PythonFile(_Joined(blocks), "r"), codec).read(size))
+        return pa.input_stream(pa.PythonFile(_Joined(blocks), "r"), codec)
 
     def streamed(self) -> int:
         """How many stored bytes the stream has taken."""
         return int(self._stored.tell())
+
+    def seekable(self) -> pa.NativeFile:
+        """For a decoder that jumps about. From a store, each of its reads is one request."""
+        return pa.PythonFile(_Fetched(self), "r") if self._far else self._file
 
     def parquet(self, **options: object) -> pq.ParquetFile:
         """Reads the footer. Call `fetch` for the row groups that will be read."""
@@ -223,7 +227,7 @@ class _Fetched(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
-    def read(self, size: int = -1) -> bytes | memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> bytes | memoryview:
         """Arrow takes a view as well as bytes, which saves a copy."""
         stop = self._size if size < 0 else min(self._position + size, self._size)
         parts = []

@@ -1,1 +1,1 @@
-"""Suggests a job from a sample of the rows."""
+"""All guessing about files and columns. A draft job holds the answers; other jobs ask per file."""

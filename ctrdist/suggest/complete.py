@@ -1,6 +1,6 @@
 """The job of `ctrdist.fit`: what the caller gives, and what `init` would suggest for the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ctrdist.base.console import Logger
@@ -13,11 +13,10 @@ from ctrdist.errors import JobError, suggestion
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.sources import wanted_columns
 from ctrdist.formats.columns import fold
-from ctrdist.formats.files import columns_of, find_files
+from ctrdist.formats.files import find_files
 from ctrdist.formats.frames import Rows, as_files, column_names, paths_in
 from ctrdist.suggest.draft import draft_job, task_names
-
-_SHOWN_COLUMNS = 20
+from ctrdist.suggest.reading import columns_of
 
 
 def complete_job(
@@ -34,9 +33,11 @@ def complete_job(
     """
     if "train" not in splits and not _section(tree, "data").get("train"):
         raise JobError("fit needs rows to train on: pass them, or name files in data.train")
-    own = {label: name for name, label in _task_labels(tree).items()}
-    tasks = {own.get(label, name): {"label": label} for label, name in task_names(labels).items()}
-    tree = merge({"tasks": tasks}, tree) if tasks else tree
+    if labels:
+        names = task_names(map(str, labels))
+        given_names = {label: name for name, label in _task_labels(tree).items()}
+        tasks = {given_names.get(label, name): {"label": label} for label, name in names.items()}
+        tree = merge({"tasks": tasks}, tree)
     if len(_task_labels(tree)) > 1:
         tree = merge({"model": {"name": "mmoe"}}, tree)
     encoder = None
@@ -51,7 +52,7 @@ def complete_job(
         files[split] = as_files(rows, f"{tree['run_dir']}/rows/{split}", wanted)
     tree = merge(tree, {"data": files})
     if not encoder:
-        tree = merge(_suggested(tree, log), tree)
+        tree = merge(_suggested(tree, log, amendments or {}), tree)
         columns = _columns_in(check_job(tree, "the job"), None) if amendments else []
         tree = _amended(tree, amendments or {}, columns)
     return check_job(tree, "the job")
@@ -64,7 +65,8 @@ def _amended(tree: Tree, amendments: Mapping[str, Any], columns: Sequence[str]) 
     for given, settings in amendments.items():
         name = next((name for name in features if fold(name) == fold(str(given))), str(given))
         if settings is None:
-            if fold(name) not in map(fold, known := [*features, *columns]):
+            known = [*features, *columns]
+            if fold(name) not in map(fold, known):
                 raise JobError(
                     f"features: there is no {name!r} to remove; {suggestion(name, known)}"
                 )
@@ -87,20 +89,18 @@ def _compatible(old: Tree, new: Mapping[str, Any]) -> Tree:
 
 def _columns_in(job: Job, rows: Rows | None) -> list[str]:
     """Those of the training rows, or of their first file. By default the job names them."""
-    if paths := paths_in(job.data.train if rows is None else rows):
+    paths = paths_in(job.data.train if rows is None else rows)
+    if paths:
         wanted = wanted_columns(Encoder(job, {}), "train")
         return columns_of(find_files(paths)[0].uri, job.data, wanted)
-    if rows is not None and hasattr(rows, "collect_schema"):  # a lazy frame warns of `columns`
-        return list(rows.collect_schema().names())
     return sorted(column_names(rows))
 
 
 def _name_unused(columns: Sequence[str], encoder: Encoder, log: Logger) -> None:
     used = set(map(fold, wanted_columns(encoder, "train")))
-    if unused := [name for name in columns if name and fold(name) not in used]:
-        shown = ", ".join(map(repr, unused[:_SHOWN_COLUMNS]))
-        if len(unused) > _SHOWN_COLUMNS:
-            shown += f" and {len(unused) - _SHOWN_COLUMNS:,} more"
+    unused = [name for name in columns if name and fold(name) not in used]
+    if unused:
+        shown = ", ".join(map(repr, unused))
         log(
             f"Left out, as the job's `features` don't name them: {shown}. To change some features "
             "and have the others inferred, pass them as fit(features=...)."
@@ -116,31 +116,50 @@ def _task_labels(tree: Tree) -> dict[str, str]:
     }
 
 
-def _suggested(tree: Tree, log: Logger) -> Tree:
-    data, tasks = _section(tree, "data"), _task_labels(tree)
+def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
+    """What `init` would write of the tasks, the data and the features."""
+    data = _section(tree, "data")
+    split = _section(data, "split")
+    tasks = _task_labels(tree)
+    labels = list(tasks.values())
+    if not labels and data.get("label") is not None:
+        labels = [str(data["label"])]
     positive = None if data.get("positive") is None else str(listed(data["positive"])[0])
     patterns = paths_in(data["train"]) or []
-    labels = list(tasks.values()) or ([] if data.get("label") is None else [str(data["label"])])
-    text, doubts = draft_job(patterns, tree["run_dir"], labels, positive, bool(tasks))
-    for doubt in doubts:
-        log(f"Unsure: {doubt}")
-    draft, split = parse_yaml(text, "the suggested job"), _section(data, "split")
+    no_features = [str(column) for column in (data.get("weight"), split.get("column")) if column]
+    settled = [*no_features, *map(str, amended)]
+    text, notes = draft_job(patterns, tree["run_dir"], labels, positive, bool(tasks), data, settled)
+    for note in notes:
+        log(note)
+
+    draft = parse_yaml(text, "the suggested job")
     # The rest of a draft only spells out the defaults that every job gets.
     suggested = {key: draft[key] for key in ("task", "tasks", "data", "features") if key in draft}
     if data.get("valid") or split.get("column"):
         suggested["data"].pop("split", None)
-    if tasks:
-        guessed = {fold(task.pop("label")): task for task in suggested["tasks"].values()}
-        unsaid = (n for n in tasks if not {"kind", "positive"} & set(_section(tree["tasks"], n)))
-        guesses = {name: guessed.get(fold(tasks[name]), {}) for name in unsaid}
-        suggested["tasks"] = {name: guesses.get(name, {}) for name in tasks}
     if "positive" in data:  # the suggested negative may be one of several given positives
         suggested["data"].pop("negative", None)
-    taken = {fold(str(column)) for column in (data.get("weight"), split.get("column")) if column}
-    features = suggested["features"].items()
-    return suggested | {"features": {k: v for k, v in features if fold(k) not in taken}}
+    if tasks:
+        suggested["tasks"] = _suggested_tasks(tree, suggested["tasks"])
+    suggested["features"] = {
+        name: feature
+        for name, feature in suggested["features"].items()
+        if fold(name) not in map(fold, no_features)
+    }
+    return suggested
+
+
+def _suggested_tasks(tree: Tree, drafted: Tree) -> Tree:
+    """By the job's own names. Nothing is suggested for a task that says what its labels mean."""
+    by_label = {fold(task.pop("label")): task for task in drafted.values()}
+    suggested = {}
+    for name, label in _task_labels(tree).items():
+        says_enough = {"kind", "positive"} & _section(tree["tasks"], name).keys()
+        suggested[name] = {} if says_enough else by_label.get(fold(label), {})
+    return suggested
 
 
 def _section(tree: Mapping[str, Any], key: str) -> Tree:
     """A value that is no section is refused later, with the rest of the job."""
-    return found if isinstance(found := tree.get(key), dict) else {}
+    section = tree.get(key)
+    return section if isinstance(section, dict) else {}

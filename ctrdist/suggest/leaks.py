@@ -1,92 +1,237 @@
 """Finds columns that give the label away, such as a purchase that only a click can lead to."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrdist.features.cells import NUMBER
+from ctrdist.config.features import fields_of
+from ctrdist.config.job import Job
+from ctrdist.errors import JobError
+from ctrdist.features import cells
+from ctrdist.features.printed import LOOKS_PRINTED, printed_items
+from ctrdist.formats.arrays import flattened, is_list, printable
+from ctrdist.formats.files import Span, find_files
+from ctrdist.formats.parse import parse
 from ctrdist.objectives.binary import POSITIVE, label_word
-from ctrdist.suggest.sample import Sample
+from ctrdist.suggest.label import LabelGuess
+from ctrdist.suggest.reading import chunks
+from ctrdist.suggest.sample import Sample, sampled_column
+from ctrdist.suggest.texts import Guess
 
 _PURE = 0.99
 _CHANCE = math.log(1e-9)
-_ADVICE = "; remove it unless it is known before the label is"
+_ADVICE = "remove it unless it is known before the label is"
+_ROWS_PER_CLASS = 500
+"""How many histories of clicked rows are searched for their candidate, and as many of others."""
+_FEWEST_ROWS = 20
 
 
-def leaks(sample: Sample, target: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
-    """A warning for each of these columns that needs one. `target` holds the label's job keys."""
-    texts, binary = sample.columns[target["label"]], target.get("task") != "regression"
+class _Histories(NamedTuple):
+    """The lists of some sampled rows."""
+
+    rows: np.ndarray
+    items: pa.Array
+    owners: np.ndarray
+    """For each item, its list's place in `rows`."""
+
+    def share_holding(self, candidates: pa.Array) -> float:
+        """How many of the lists hold their own row's candidate."""
+        is_candidate = pc.equal(self.items, candidates.take(self.rows[self.owners]))
+        holders = self.owners[is_candidate.fill_null(False).to_numpy(False)]
+        return len(np.unique(holders)) / len(self.rows)
+
+
+def leaks(sample: Sample, label: LabelGuess, guesses: Mapping[str, Guess]) -> list[str]:
+    """A warning for each column of a feature that needs one."""
+    texts = sample.columns[label.column]
     labels = _as_numbers(texts)
-    if "positive" not in target and ((labels > 0) & (labels < 1)).any():  # rates
-        binary = False
-    if binary:
-        positive = {label_word(target["positive"])} if "positive" in target else POSITIVE
-        words = [label_word(text or "") for text in texts.to_pylist()]
-        labels = np.array([word in positive if word else np.nan for word in words], float)
-    single = (name for name in names if sample.columns[name].type == pa.string())
-    found = {name: _leak_in(sample.columns[name], labels, binary) for name in single}
-    return {name: warning for name, warning in found.items() if warning}
+    are_rates = label.positive is None and ((labels > 0) & (labels < 1)).any()
+    is_binary = not (label.is_regression or are_rates)
+    if is_binary:
+        labels = _clicks(texts, None if label.positive is None else [label.positive])
+    features = {name: guess.settings for name, guess in guesses.items() if guess.settings}
+    warnings = []
+    for name in features:
+        if sample.columns[name].type == pa.string():
+            evidence = _evidence_in(sample.columns[name], labels, is_binary)
+            if evidence:
+                warnings.append(f"{name!r} may give the label away{evidence}; {_ADVICE}")
+    candidates = {
+        name: sample.columns[name] for name, keys in features.items() if "kind" not in keys
+    }
+    for name, keys in features.items():
+        if is_binary and keys.get("kind") == "multi" and "value_separator" not in keys:
+            separator = str(keys.get("separator", "|"))
+            warnings += _history_leaks(name, sample.columns[name], separator, candidates, labels)
+    return warnings
+
+
+def history_leaks(job: Job) -> list[str]:
+    """A warning for each of the job's sequences that already holds its clicked candidates.
+
+    It reads one chunk, and only if the job has a sequence. What is wrong with the files is left
+    for preparing to report.
+    """
+    pairs = [
+        (field, field.target)
+        for field in fields_of(job.features)
+        if field.target and field.column and field.target.column
+    ]
+    tasks = [task for task in job.all_tasks if task.binary]
+    if not pairs or not tasks:
+        return []
+    columns = [field.column for pair in pairs for field in pair]
+    wanted = list(dict.fromkeys([tasks[0].label, *columns]))
+    warnings = []
+    with contextlib.suppress(JobError):
+        # In the newest file, users have the longest histories.
+        chunk = next(chunks(Span(0, find_files(job.data.train)[-1]), job.data, wanted), None)
+        if chunk is None:
+            return []
+        parts = [parse(chunk, wanted, job.data.label)]
+        sampled = {name: sampled_column(parts, name) for name in wanted}
+        if sampled[tasks[0].label].type != pa.string():
+            return []
+        labels = _clicks(sampled[tasks[0].label], tasks[0].positive)
+        for sequence, target in pairs:
+            candidates = {target.column: sampled[target.column]}
+            history = sampled[sequence.column]
+            separator = sequence.feature.separator
+            warnings += _history_leaks(sequence.column, history, separator, candidates, labels)
+    return warnings
+
+
+def _history_leaks(
+    name: str,
+    lists: pa.Array,
+    separator: str,
+    candidates: Mapping[str, pa.Array],
+    labels: np.ndarray,
+) -> list[str]:
+    """People do come back to an item, but not for nearly every click, and not always to click."""
+    clicked = _histories(lists, separator, np.flatnonzero(labels == 1))
+    unclicked = _histories(lists, separator, np.flatnonzero(labels == 0))
+    if clicked is None or unclicked is None:
+        return []
+    warnings = []
+    for candidate, values in candidates.items():
+        if values.type != pa.string():
+            continue
+        if_clicked = clicked.share_holding(values)
+        if if_clicked < 0.25:
+            continue
+        if_unclicked = unclicked.share_holding(values)
+        if (if_clicked >= 0.9 and if_unclicked <= 0.5) or if_unclicked <= 0.02 * if_clicked:
+            warnings.append(
+                f"{name!r} may give the label away: it already holds the row's {candidate!r} in "
+                f"{if_clicked:.0%} of the clicked rows, and in {if_unclicked:.0%} of the others; "
+                "a history must end before its row's own event"
+            )
+    return warnings
+
+
+def _histories(lists: pa.Array, separator: str, rows: np.ndarray) -> _Histories | None:
+    """Those of evenly spaced `rows`. None if these are too few, or hold no ids."""
+    if len(rows) < _FEWEST_ROWS:
+        return None
+    rows = rows[:: math.ceil(len(rows) / _ROWS_PER_CLASS)]
+    lists = lists.take(rows)
+    if lists.type == pa.string():
+        split = [_items_in(text, separator) for text in lists.fill_null("").to_pylist()]
+        lists = pa.array(split, pa.list_(pa.string()))
+    if not is_list(lists.type):
+        return None
+    lengths, items = flattened(lists)
+    if not cells.is_single(items.type):
+        return None
+    texts = printable(items) if items.type == pa.binary() else items.cast(pa.string())
+    return _Histories(rows, texts, np.repeat(np.arange(len(rows)), lengths))
+
+
+def _items_in(text: str, separator: str) -> list[str]:
+    if re.match(LOOKS_PRINTED, text):
+        with contextlib.suppress(ValueError):
+            return printed_items(text, separator, None)
+    return [item.strip() for item in text.split(separator) if item.strip()]
+
+
+def _clicks(texts: pa.Array, positive: Sequence[str] | None) -> np.ndarray:
+    """1 for a click, 0 for none, and NaN for an empty label."""
+    click_words = set(map(label_word, positive)) if positive else POSITIVE
+    coded = texts.fill_null("").dictionary_encode()
+    words = [label_word(text) for text in coded.dictionary.to_pylist()]
+    meanings = np.array([word in click_words if word else np.nan for word in words], float)
+    return meanings[coded.indices.to_numpy()]
 
 
 def _as_numbers(texts: pa.Array) -> np.ndarray:
     texts = pc.ascii_trim_whitespace(texts)
-    numbers = pc.if_else(pc.match_substring_regex(texts, NUMBER), texts, None)
+    numbers = pc.if_else(pc.match_substring_regex(texts, cells.NUMBER), texts, None)
     return numbers.cast(pa.float64()).to_numpy(False)
 
 
-def _leak_in(values: pa.Array, labels: np.ndarray, binary: bool) -> str:
-    known = ~np.isnan(labels)
-    if _ranks_alike(_as_numbers(values), labels, binary):
-        return "may give the label away, as it sorts the rows by their label" + _ADVICE
-    if not binary or not 0 < labels[known].mean() < 1:
+def _evidence_in(values: pa.Array, labels: np.ndarray, is_binary: bool) -> str:
+    """How these values give the label away, as the end of a sentence. Empty if they don't."""
+    is_known = ~np.isnan(labels)
+    if _ranks_alike(_as_numbers(values), labels, is_binary):
+        return ", as it sorts the rows by their label"
+    if not is_binary or not 0 < labels[is_known].mean() < 1:
         return ""
-    coded = values.filter(known).fill_null("").dictionary_encode()
-    codes, labels = coded.indices.to_numpy(), labels[known]
-    counts = np.bincount(codes)
-    # Each value by itself, and then all but the most frequent: a click's time, or its dwell time.
-    for groups in (codes, codes != counts.argmax()):
-        for label in (1, 0):
-            if (pure := _pure_groups(groups, labels == label)).any():
-                example = f"is {coded.dictionary[int(pure.argmax())].as_py()[:40]!r}"
-                if groups is not codes:
-                    usual = coded.dictionary[int(counts.argmax())].as_py()[:40]
-                    example = f"is {'not ' * bool(pure[1])}{repr(usual) if usual else 'empty'}"
-                outcome = "positive" if label else "negative"
-                return (
-                    f"may give the label away: where it {example}, the label is {outcome}{_ADVICE}"
-                )
+    coded = values.filter(is_known).fill_null("").dictionary_encode()
+    codes = coded.indices.to_numpy()
+    outcomes = {"positive": labels[is_known] == 1, "negative": labels[is_known] == 0}
+    for outcome, hits in outcomes.items():
+        is_pure = _pure_groups(codes, hits)
+        if is_pure.any():
+            value = coded.dictionary[int(is_pure.argmax())].as_py()[:40]
+            return f": where it is {value!r}, the label is {outcome}"
+    # All but the most frequent value may be one group, as with a click's time or its dwell time.
+    usual_code = int(np.bincount(codes).argmax())
+    usual = coded.dictionary[usual_code].as_py()[:40]
+    shown = repr(usual) if usual else "empty"
+    for outcome, hits in outcomes.items():
+        usual_is_pure, others_are_pure = _pure_groups(codes != usual_code, hits)
+        if others_are_pure:
+            return f": where it is not {shown}, the label is {outcome}"
+        if usual_is_pure:
+            return f": where it is {shown}, the label is {outcome}"
     return ""
 
 
 def _pure_groups(groups: np.ndarray, hits: np.ndarray) -> np.ndarray:
-    """The groups whose rows are all hits, beyond chance, if together they hold enough of the hits.
+    """The groups whose rows are all hits, beyond chance, if together they hold enough hits."""
+    sizes = np.bincount(groups, minlength=2)
+    group_hits = np.bincount(groups, hits, minlength=2)
+    is_unlikely = group_hits * math.log(hits.mean()) + math.log(len(sizes)) < _CHANCE
+    is_pure = is_unlikely & (group_hits >= _PURE * sizes)
+    if hits.mean() > 0.7:
+        needed_share = 0.9
+    elif len(sizes) <= 3:  # a flag needs to hold few of the rarer label's rows
+        needed_share = 0.01
+    else:  # among many values, some are pure by nature
+        needed_share = 0.5
+    return is_pure & (group_hits[is_pure].sum() >= needed_share * hits.sum())
 
-    A flag needs to hold few of the rarer label's rows. Among many values, some are pure by nature.
-    """
-    sizes, pure_rows = np.bincount(groups, minlength=2), np.bincount(groups, hits, 2)
-    unlikely = pure_rows * math.log(hits.mean()) + math.log(len(sizes)) < _CHANCE
-    pure = unlikely & (pure_rows >= _PURE * sizes)
-    needed = 0.9 if hits.mean() > 0.7 else 0.01 if len(sizes) <= 3 else 0.5
-    return pure & (pure_rows[pure].sum() >= needed * hits.sum())
 
-
-def _ranks_alike(numbers: np.ndarray, labels: np.ndarray, binary: bool) -> bool:
-    both = ~np.isnan(numbers) & ~np.isnan(labels)
-    x, y = numbers[both], labels[both]
-    if (
-        len(x) < max(50, len(labels) / 2)
-        or not np.ptp(x)
-        or not np.ptp(y)
-        or (binary and min(y.sum(), (1 - y).sum()) < 10)
-    ):
+def _ranks_alike(numbers: np.ndarray, labels: np.ndarray, is_binary: bool) -> bool:
+    has_both = ~np.isnan(numbers) & ~np.isnan(labels)
+    x = numbers[has_both]
+    y = labels[has_both]
+    if len(x) < max(50, len(labels) / 2) or not np.ptp(x) or not np.ptp(y):
         return False
-    if not binary:
+    if not is_binary:
         return bool(abs(np.corrcoef(_ranks(x), _ranks(y))[0, 1]) > _PURE)
-    auc = (_ranks(x)[y == 1].mean() - (y.sum() + 1) / 2) / (1 - y).sum()
+    positives = y.sum()
+    negatives = len(y) - positives
+    if min(positives, negatives) < 10:
+        return False
+    auc = (_ranks(x)[y == 1].mean() - (positives + 1) / 2) / negatives
     return bool(max(auc, 1 - auc) > _PURE)
 
 

@@ -3,72 +3,140 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrdist import storage
+from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.features import cells
-from ctrdist.formats import dialect, files
+from ctrdist.formats import columnar, files
+from ctrdist.formats.columns import fold
+from ctrdist.formats.dialect import Format, Quoting, check_width
+from ctrdist.suggest import foreign
+from ctrdist.suggest.dialects import check_header_encoding
+from ctrdist.suggest.first_lines import Grid, first_lines, grid_of, json_keys, text_format
 
 CRITEO = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
+MISSING_MARK = "?"
+_NO_VALUE = (*cells.NO_NUMBER, MISSING_MARK)
+
+
+class TypedColumn(NamedTuple):
+    name: str
+    type: str
 
 
 @dataclass(frozen=True)
 class FileSchema:
-    format: str
-    names: list[str]
+    format: Format
+    names: Sequence[str]
     has_header: bool = True
-    types: frozenset[tuple[str, str]] = frozenset()
-    """For Parquet: the name and type of each column that holds any value."""
+    delimiter: str | None = None
+    quoting: Quoting | None = None
+    typed: frozenset[TypedColumn] = frozenset()
+    """For a file of typed columns: those that may hold any value."""
 
     @property
-    def filled(self) -> frozenset[tuple[str, str]]:
+    def filled(self) -> frozenset[TypedColumn]:
         """The columns that may hold values, each with its type."""
-        return self.types or frozenset((name, self.format) for name in self.names)
+        return self.typed or frozenset(TypedColumn(name, self.format) for name in self.names)
 
 
-def schema_of(uri: str, known: FileSchema | None = None) -> FileSchema | None:
+def schema_of(uri: str, given: Data, known: FileSchema | None = None) -> FileSchema | None:
     """None if the file has no rows. A `known` schema settles whether text has a header."""
     with files.opened(uri) as source:
-        if (stored_as := files.format_of(source)) == "parquet":
-            return _parquet_schema(source.parquet())
-        head = dialect.text_head(uri, source.head(dialect.HEAD_BYTES, stored_as))
-    if not head.strip():
+        stored_as = files.format_of(source)
+        if isinstance(stored_as, Format):
+            return _table_schema(source, stored_as)
+        head = files.text_head(source, stored_as, given.encoding)
+    if not head:
         return None
-    if (kind := dialect.sparse_format(head)) == "libsvm":
-        return FileSchema(kind, ["label", "ids"])
-    if kind == "libffm":
-        fields = sorted({int(n) for n in set(re.findall(rb"(?<!\S)(\d{1,9}):\d+:", head))})
-        dialect.check_width(uri, len(fields))
-        return FileSchema(kind, ["label", *(f"field{number}" for number in fields)])
-    if known and not known.has_header:
-        return known
-    _, rows = dialect.head_rows(uri, head, None)
-    if (width := dialect.usual_width(rows)) < 2:
-        raise JobError(f"{uri} has one column; separate them by tabs, commas, semicolons or bars")
-    rows = [row for row in rows if len(row) == width and any(row)]
-    for at, row in enumerate(rows[:5]):
-        if (known and set(row) & set(known.names) - {""}) or _is_header(row, rows[at + 1 :]):
-            return FileSchema("csv", row)
-    if width in (39, 40) and all(re.fullmatch(r"[0-9a-f]{8}|", c) for r in rows for c in r[-26:]):
-        return FileSchema("csv", list(CRITEO[-width:]), has_header=False)
-    return FileSchema("csv", [f"column{i}" for i in range(width)], has_header=False)
+    looks_like = text_format(uri, head, given)
+    if looks_like is Format.JSONL:
+        return FileSchema(looks_like, json_keys(uri, head))
+    chosen = looks_like if given.format in ("auto", Format.JSONL) else Format(given.format)
+    if chosen is Format.LIBSVM:
+        return FileSchema(chosen, ["label", "ids"])
+    if chosen is Format.LIBFFM:
+        fields = sorted(set(map(int, re.findall(rb"(?<!\S)(\d{1,9}):\d+:", head))))
+        check_width(uri, len(fields))
+        return FileSchema(chosen, ["label", *(f"field{number}" for number in fields)])
+    return _delimited_schema(uri, head, given, known)
 
 
-def _parquet_schema(parquet: pq.ParquetFile) -> FileSchema | None:
-    if not parquet.metadata.num_rows:
+def _table_schema(source: storage.Source, stored_as: Format) -> FileSchema | None:
+    if not columnar.row_count(source, stored_as):
         return None
+    schema = columnar.schema_of(source, stored_as)
+    is_parquet = stored_as is Format.PARQUET
+    filled = _filled_columns(source.parquet()) if is_parquet else set(schema.names)
+    typed = frozenset(
+        TypedColumn(field.name, str(field.type))
+        for field in schema
+        if field.name in filled and field.type != pa.null()
+    )
+    return FileSchema(stored_as, schema.names, typed=typed)
+
+
+def _filled_columns(parquet: pq.ParquetFile) -> set[str]:
     groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
 
     def has_values(chunk: pq.ColumnChunkMetaData) -> bool:
         return not chunk.statistics or chunk.statistics.null_count != chunk.num_values
 
     leaves = enumerate(parquet.reader.column_paths)
-    filled = {path[0] for i, path in leaves if any(has_values(g.column(i)) for g in groups)}
-    schema = parquet.schema_arrow
-    types = {(f.name, str(f.type)) for f in schema if f.name in filled and f.type != pa.null()}
-    return FileSchema("parquet", schema.names, types=frozenset(types))
+    return {path[0] for i, path in leaves if any(has_values(group.column(i)) for group in groups)}
+
+
+def _delimited_schema(uri: str, head: bytes, given: Data, known: FileSchema | None) -> FileSchema:
+    grid = grid_of(uri, head, given.delimiter, given.quoting)
+
+    def schema(names: Sequence[str], has_header: bool) -> FileSchema:
+        return FileSchema(Format.CSV, names, has_header, grid.delimiter, grid.quoting)
+
+    if known and not known.has_header:
+        return schema(known.names, has_header=False)
+    header = _header_in(grid, given, known.names if known else ())
+    if header and len(header) > 1:
+        check_header_encoding(uri, head, header)
+        return schema(header, has_header=True)
+    if given.columns:
+        return schema(given.columns, has_header=False)
+    foreign.refuse_by_rows(uri, first_lines(head))
+    if grid.width < 2:
+        raise JobError(f"{uri} has one column; separate them by tabs, commas, semicolons or bars")
+    if _is_criteo(grid):
+        return schema(CRITEO[-grid.width :], has_header=False)
+    return schema([f"column{i}" for i in range(grid.width)], has_header=False)
+
+
+def _full_rows(grid: Grid) -> list[list[str]]:
+    width = grid.width
+    return [row for row in grid.rows if len(row) == width and any(row)]
+
+
+def _is_criteo(grid: Grid) -> bool:
+    ids = (cell for row in _full_rows(grid) for cell in row[-26:])
+    return grid.width in (39, 40) and all(re.fullmatch(r"[0-9a-f]{8}|", cell) for cell in ids)
+
+
+def _header_in(grid: Grid, given: Data, known_names: Sequence[str]) -> list[str] | None:
+    """`known_names` are the columns of the files before."""
+    rows = _full_rows(grid)
+    if given.header is False or not rows:
+        return None
+    if given.header:
+        return rows[0]
+    if given.columns:
+        names = set(map(fold, given.columns))
+        return rows[0] if 2 * len(names & set(map(fold, rows[0]))) > len(names) else None
+    for number, row in enumerate(rows[:5]):
+        if any(cell in known_names for cell in row if cell) or _is_header(row, rows[number + 1 :]):
+            return row
+    return None
 
 
 def _is_header(row: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
@@ -77,15 +145,18 @@ def _is_header(row: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     A word above numbers, or above at most two distinct words, votes yes. A number, or a word that
     recurs below, votes no.
     """
-    if list(row) == [str(i) for i in range(len(row))] or not below:
-        return len(row) > 2 or not below
+    if not below:
+        return True
+    if list(row) == [str(i) for i in range(len(row))]:  # pandas names columns so
+        return len(row) > 2
     votes = 0
     for cell, *column in zip(row, *below, strict=True):
-        values = [value for value in column if value.lower() not in (*cells.NO_NUMBER, "?")]
-        if cell.lower() in (*cells.NO_NUMBER, "?"):
+        if cell.lower() in _NO_VALUE:
             continue
+        values = [value for value in column if value.lower() not in _NO_VALUE]
+        are_numbers = all(re.match(cells.NUMBER, value) for value in values)
         if re.match(cells.NUMBER, cell) or cell in values:
             votes -= 1
-        elif values:
-            votes += all(re.match(cells.NUMBER, v) for v in values) or len(set(values)) <= 2
+        elif values and (are_numbers or len(set(values)) <= 2):
+            votes += 1
     return votes > 0

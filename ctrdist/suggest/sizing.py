@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ctrdist import storage
 from ctrdist.base.threads import ahead
@@ -12,7 +12,10 @@ from ctrdist.config.keys import keys_of
 from ctrdist.config.load import changed
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.sources import wanted_columns
-from ctrdist.formats import files
+from ctrdist.formats import columnar
+from ctrdist.formats.dialect import Format
+from ctrdist.formats.files import Span, find_files, format_of, opened
+from ctrdist.suggest.reading import chunks
 
 SAMPLED_FILES = 8
 FEWEST_ROWS_TO_HOLD_OUT = 100
@@ -25,15 +28,16 @@ def with_sized_defaults(job: Job) -> Job:
     A job that fixes its epochs needs no validation rows, and gets none.
     """
     given = {name for name, key in keys_of(job).items() if key.given}
-    wanted = {"train.batch_size", "model.mlp.widths"}
-    if "model.mlp.widths" not in given:
-        wanted.add("model.mlp.dropout")
+    wanted = {"train.batch_size"}
+    if "mlp" in type(job.model).model_fields and "model.mlp.widths" not in given:
+        wanted |= {"model.mlp.widths", "model.mlp.dropout"}
     if "train.epochs" not in given:
         wanted |= {"train.epochs", "validation.patience", "validation.every_steps"}
     chose_a_split = "valid" in job.data.splits or job.data.split.column
     if "train.epochs" not in given and not chose_a_split:
         wanted.add("data.split.valid")
-    if not (wanted := wanted - given):
+    wanted -= given
+    if not wanted:
         return job
     defaults = sized_defaults(training_rows(job))
     held_out = "data.split.valid" in wanted and defaults["data.split.valid"]
@@ -44,7 +48,8 @@ def with_sized_defaults(job: Job) -> Job:
 
 def sized_defaults(rows: int) -> dict[str, Any]:
     """Small data gets several epochs and early stopping. Large data overfits after one epoch."""
-    small, validated = rows < _MANY_ROWS, rows >= FEWEST_ROWS_TO_HOLD_OUT
+    small = rows < _MANY_ROWS
+    validated = rows >= FEWEST_ROWS_TO_HOLD_OUT
     batch = 2 ** min(max(int(math.log2(max(rows, 1) / 100)), 5), 12)
     return {
         "data.split.valid": held_out_share(rows),
@@ -65,25 +70,34 @@ def held_out_share(rows: int) -> float:
 
 
 def training_rows(job: Job) -> int:
-    found = files.find_files(job.data.train)
-    return estimated_rows(found, job.data, wanted_columns(Encoder(job, {}), "train"))
+    files = find_files(job.data.train)
+    return estimated_rows(files, job.data, wanted_columns(Encoder(job, {}), "train"))
 
 
-def estimated_rows(found: Sequence[storage.File], data: Data, columns: Collection[str]) -> int:
+class _Density(NamedTuple):
+    rows: int
+    file_bytes: float
+
+
+def estimated_rows(files: Sequence[storage.File], data: Data, columns: Collection[str]) -> int:
     """From the rows for each byte in a few files."""
 
-    def rows_and_bytes(file: storage.File) -> tuple[int, float]:
-        with files.opened(file.uri) as source:
-            if files.format_of(source) == "parquet":
-                return source.parquet().metadata.num_rows, file.size
-        chunks = files.chunks(files.Span(0, file), data, list(columns))
-        if not (first := next(chunks, None)):
-            return 0, file.size
+    def density(file: storage.File) -> _Density:
+        with opened(file.uri) as source:
+            stored_as = format_of(source)
+            if isinstance(stored_as, Format):
+                return _Density(columnar.row_count(source, stored_as), file.size)
+        unread = chunks(Span(0, file), data, list(columns))
+        first = next(unread, None)
+        if first is None:
+            return _Density(0, file.size)
         rows = len(first.bounds.lines) - 1
-        if not next(chunks, None):
-            return rows, file.size
-        return rows, min(first.file_bytes / 2, 0.99 * file.size)  # the reader runs a chunk ahead
+        if next(unread, None) is None:
+            return _Density(rows, file.size)
+        # The reader runs a chunk ahead.
+        return _Density(rows, min(first.file_bytes / 2, 0.99 * file.size))
 
-    sampled = found[:: math.ceil(len(found) / SAMPLED_FILES)]
-    rows, sizes = zip(*ahead(rows_and_bytes, sampled, 2), strict=True)
-    return round(sum(rows) * sum(file.size for file in found) / sum(sizes))
+    sampled = list(ahead(density, files[:: math.ceil(len(files) / SAMPLED_FILES)], 2))
+    rows = sum(part.rows for part in sampled)
+    sampled_bytes = sum(part.file_bytes for part in sampled)
+    return round(rows * sum(file.size for file in files) / sampled_bytes)

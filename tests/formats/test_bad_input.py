@@ -52,7 +52,7 @@ def test_the_first_bad_row_is_named(command, tmp_path, row, message):
         (HEADER.replace(b"user", b"usr") + GOOD, "no column 'user'; did you mean 'usr'?"),
         (HEADER.replace(b"\n", b",user\n") + GOOD, "2 columns named 'user'"),
         (GOOD * 3, "list its columns in data.columns"),
-        ((HEADER + GOOD).decode().encode("utf-16"), "neither Parquet nor UTF-8"),
+        ((HEADER + GOOD).decode().encode("utf-16"), "name its encoding in data.encoding"),
         (gzip.compress(HEADER + GOOD * 99, mtime=0)[:-12], "can't read"),
         (b"PAR1 and nothing else", "can't read"),
         (HEADER + b"0" + GOOD[1:] + b"-1" + GOOD[1:], "both 0 and -1"),

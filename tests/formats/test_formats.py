@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrdist.formats import files
+from ctrdist.suggest.reading import chunks
 from tests.jobs import make_job, make_rows, write_csv
 from tests.prepare.prepared import prepare, rows_of
 
@@ -159,6 +160,6 @@ def test_long_lists_come_in_the_chunks_that_short_ones_do(tmp_path):
     lists = pa.FixedSizeListArray.from_arrays(np.arange(40_000 * 70), 70)
     pq.write_table(pa.table({"ids": lists}), tmp_path / "rows", row_group_size=9000)
     span = files.Span(0, *files.find_files([str(tmp_path / "rows")]))
-    tables = [chunk.content for chunk in files.chunks(span, make_job(tmp_path).data, ["ids"])]
+    tables = [chunk.content for chunk in chunks(span, make_job(tmp_path).data, ["ids"])]
     assert list(map(len, tables)) == [2**15, 40_000 - 2**15]
     assert pa.concat_tables(tables)["ids"].combine_chunks().equals(lists)

@@ -14,6 +14,7 @@ from deltalake import DeltaTable, write_deltalake
 from ctrdist import Predictor, api
 from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
+from tests.formats.read import read
 from tests.jobs import make_job, make_rows, write_csv
 from tests.prepare.prepared import prepare
 
@@ -181,3 +182,29 @@ def test_a_file_with_none_of_the_columns_is_refused(trained, tmp_path):
     api.predict(trained / "bundle", tmp_path / "rows", tmp_path / "rows/scores.parquet")
     with pytest.raises(JobError, match=r"scores.parquet has no column 'user'"):
         api.predict(trained / "bundle", tmp_path / "rows", tmp_path / "again.parquet")
+
+
+@pytest.mark.parametrize("below", ["/*/*.parquet", "/place=a%20b", "/place=a*", "/.."])
+def test_a_lost_file_of_a_delta_table_is_named_through_any_pattern(tmp_path, delta, below):
+    write_deltalake(delta, day(0, 9, place=lambda n: "a b"), mode="append")
+    max(delta.glob("place=a*/*.parquet"), key=lambda file: file.stat().st_mtime_ns).unlink()
+    with pytest.raises(JobError, match="which is not in its folder"):
+        read(f"{delta}{below}", ["site"])
+    assert len(read(f"{delta}/place=c*", ["site"])["site"]) == 667
+
+
+@pytest.mark.parametrize("folder", ["Xy", "place=old"])
+def test_a_delta_tables_log_gives_the_partition_values(tmp_path, folder):
+    table = tmp_path / "lake/table"
+    write_deltalake(table, day(0, 3, place=lambda n: "new"), partition_by="place")
+    (table / "place=new").rename(table / folder)
+    log = table / "_delta_log/00000000000000000000.json"
+    log.write_text(log.read_text().replace("place=new/", f"{folder}/"))
+    for pattern in (table, table.parent, f"{table}/*/*.parquet"):
+        assert read(pattern, ["site", "place"])["place"] == ["new"] * 3
+
+
+def test_a_partition_may_start_with_an_underscore(tmp_path):
+    for folder in ("_day=0", "_day=1", "_temporary/_day=2"):
+        write(tmp_path / f"rows/{folder}/part.parquet", day(0, 2))
+    assert read(tmp_path / "rows", ["site", "_day"])["_day"] == ["0", "0", "1", "1"]

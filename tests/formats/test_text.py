@@ -15,16 +15,17 @@ from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
 from ctrdist.formats import files
 from ctrdist.formats.parse import parse
+from ctrdist.suggest.reading import chunks
 from tests.jobs import make_job, make_rows, train, write_csv
 from tests.prepare.prepared import prepare, rows_of
 
 
-def parsed(path, chunk_bytes=files.CHUNK_BYTES, wanted=("label", "a", "b")):
+def parsed(path, chunk_bytes=files.CHUNK_BYTES, wanted=("label", "a", "b"), quoting=None):
     """The (line, *cells) of each good row, and the line of each bad one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "CHUNK_BYTES", chunk_bytes)
-        span, data = files.Span(0, *storage.find(str(path))), Data(train="x", delimiter=",")
-        raws = [parse(chunk, wanted, "label") for chunk in files.chunks(span, data, wanted)]
+        span, data = files.Span(0, *storage.find(str(path))), Data(delimiter=",", quoting=quoting)
+        raws = [parse(chunk, wanted, "label") for chunk in chunks(span, data, wanted)]
     columns = ([raw.lines.tolist(), *(raw.columns[c].to_pylist() for c in wanted)] for raw in raws)
     rows = [row for part in columns for row in zip(*part, strict=True)]
     return rows, sorted(row.line for raw in raws for row in raw.bad)
@@ -51,7 +52,7 @@ def test_rows_and_lines_are_those_that_pythons_reader_finds(
     reader = csv.reader(io.StringIO(text, newline=""))
     read = [(reader.line_num, row) for row in reader]
     expected = [(a[0] + 1, *(c or None for c in b[1])) for a, b in itertools.pairwise(read)]
-    assert parsed(path, chunk_bytes) == (expected, [])
+    assert parsed(path, chunk_bytes, quoting=True) == (expected, [])
 
 
 @pytest.mark.parametrize("chunk_bytes", [16, 1000])
@@ -114,10 +115,9 @@ def test_predict_obeys_the_jobs_format(tmp_path):
     assert api.evaluate(bundle, tmp_path / "train.csv")["rows"] == 64
 
 
-@pytest.mark.parametrize(("delimiter", "message"), [(";", "not delimited by ';'"), ("§", "ASCII")])
-def test_the_jobs_delimiter_is_obeyed(tmp_path, delimiter, message):
-    with pytest.raises(JobError, match=message):
-        prepare(make_job(tmp_path, {"data.delimiter": delimiter}))
+def test_a_delimiter_must_be_ascii(tmp_path):
+    with pytest.raises(JobError, match="ASCII"):
+        prepare(make_job(tmp_path, {"data.delimiter": "§"}))
 
 
 def test_a_model_that_was_trained_on_parquet_scores_text(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ctrdist.errors import JobError
 from ctrdist.features.vocabulary import UNSEEN
 from ctrdist.formats import files
 from tests.features.test_encoder import encode
@@ -66,3 +67,34 @@ def test_ids_are_hidden_in_training_rows_only_and_rare_ones_most(tmp_path):
         user=frame.user.mask(train.id0 == UNSEEN, -5), day=frame.day.mask(train.id1 == UNSEEN, -5)
     )
     assert encode(prepared.encoder(job), **as_new)["id3"] == list(train.id3)
+
+
+def split_by_time(folder, times, valid_from):
+    rows = {"label": [0, 1] * 3, "user": [1, 2, 3] * 2, "at": np.repeat(times, [4, 2])}
+    pd.DataFrame(rows).to_csv(folder / "train.csv", index=False)
+    split = {"column": "at", "valid_from": valid_from}
+    return prepare(
+        make_job(folder, {"features": {"user": {}}, "data.valid": None, "data.split": split})
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "given", "unit", "advised"),
+    [
+        ([1709800000000, 1709900000000], "2024-03-08", "milliseconds", 1709856000000),
+        ([1709800000 * 10**9, 1709900000 * 10**9], "2024-03-08", "nanoseconds", 1709856000 * 10**9),
+        ([20240307, 20240308], "2024-03-08", "days written as numbers", 20240308),
+        (["2024-03-07", "2024-03-08"], 1709856000000, "dates or Unix seconds", 1709856000),
+    ],
+)
+def test_a_split_in_another_unit_than_its_column_says_what_to_set(
+    tmp_path, times, given, unit, advised
+):
+    with pytest.raises(JobError, match=f"holds {unit}, such as {times[0]},.* set it to {advised}$"):
+        split_by_time(tmp_path, times, given)
+    assert split_by_time(tmp_path, times, advised).splits["valid"].rows == 2
+
+
+def test_a_date_whose_day_could_be_its_month_is_refused(tmp_path):
+    with pytest.raises(JobError, match=r"line 2, column 'at': '03/07/2024' is not a time.*ISO"):
+        split_by_time(tmp_path, ["03/07/2024", "03/08/2024"], "2024-03-08")

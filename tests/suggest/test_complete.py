@@ -4,6 +4,7 @@ import pytest
 from ctrdist.errors import JobError
 from ctrdist.suggest.complete import complete_job
 from tests.jobs import make_rows
+from tests.prepare.prepared import prepare
 
 ROWS = pd.DataFrame(make_rows(200)).assign(year=2024)
 
@@ -38,3 +39,28 @@ def test_amendments_change_only_the_features_that_they_name(tmp_path):
 def test_a_misspelt_removal_is_refused(tmp_path):
     with pytest.raises(JobError, match="no 'prise' to remove; did you mean 'price'"):
         completed(tmp_path, amendments={"prise": None})
+
+
+def test_every_column_that_is_left_out_is_named_unless_the_job_uses_it(tmp_path):
+    rows = ROWS.assign(request=[f"r{n}" for n in range(200)], day="2024-03-01")
+    rows.loc[150:, "day"] = "2024-03-02"
+    split = {"column": "day", "valid_from": "2024-03-02"}
+    _, said = completed(tmp_path, rows, data={"label": "label", "split": split})
+    assert "'year' is left out" in said and "'request' is left out" in said
+    assert "'day'" not in said
+
+
+@pytest.mark.parametrize("labels", [[], [0]])
+def test_columns_may_be_numbers(tmp_path, labels):
+    rows = ROWS[["user", "label", "item"]].set_axis([1, 0, 2], axis=1)
+    tree = {"run_dir": str(tmp_path), "data": {} if labels else {"label": 0}}
+    job = complete_job(tree, {"train": rows}, labels, print)
+    assert (job.all_tasks[0].label, list(job.features)) == ("0", ["1", "2"])
+    assert prepare(job).rows_read == 200
+
+
+def test_the_jobs_keys_say_how_the_sample_is_read(tmp_path):
+    ROWS.to_csv(tmp_path / "text", sep="~", header=False, index=False, encoding="utf-16")
+    data = {"encoding": "utf-16", "delimiter": "~", "columns": list(ROWS)}
+    job, _ = completed(tmp_path, tmp_path / "text", data=data)
+    assert job.features == completed(tmp_path)[0].features

@@ -17,7 +17,8 @@ ROWS = make_rows(300)
 
 
 def drafted(path, **options):
-    doubts = api.init(path, job := f"{path}.yaml", **options)
+    notes = api.init(path, job := f"{path}.yaml", **options)
+    doubts = [note.removeprefix("Unsure: ") for note in notes if note.startswith("Unsure: ")]
     with open(job) as file:
         return load_job(job), file.read(), doubts
 
