@@ -1,6 +1,5 @@
 """A sampled column of text, and the guess that is made about a column."""
 
-import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,11 +31,11 @@ class TextColumn:
         self.rows = np.flatnonzero(is_present)
         """The sampled row of each value."""
         self.has_missing_mark = bool(pc.any(pc.equal(trimmed, MISSING_MARK)).as_py())
-
-    @functools.cached_property
-    def counts(self) -> np.ndarray:
+        coded = self.values.dictionary_encode()
+        self._distinct = coded.dictionary
+        self._codes = coded.indices.to_numpy()
+        self.counts = np.bincount(self._codes)
         """How often each distinct value comes up."""
-        return pc.value_counts(self.values).field("counts").to_numpy()
 
     @property
     def is_constant(self) -> bool:
@@ -52,7 +51,7 @@ class TextColumn:
         return len(self.counts) >= max(20, len(self.values) / 2)
 
     def matches(self, pattern: str) -> np.ndarray:
-        return pc.match_substring_regex(self.values, pattern).to_numpy(False)
+        return pc.match_substring_regex(self._distinct, pattern).to_numpy(False)[self._codes]
 
     def share(self, pattern: str) -> float:
         return float(self.matches(pattern).mean())
