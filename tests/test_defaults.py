@@ -12,13 +12,15 @@ import yaml
 import ctrdist
 from ctrdist import JobError, api
 from ctrdist.checkpoint.stored import CheckpointManifest, RunMetadata
-from ctrdist.config.features import Feature
 from ctrdist.config.job import Job
 from ctrdist.config.keys import differing_keys, keys_of
 from ctrdist.config.model import MLPSettings, Model
 from ctrdist.config.section import Affects
 from ctrdist.config.training import Tables, Train
 from ctrdist.export.format import BundleManifest
+from ctrdist.features.kinds.categorical import Categorical
+from ctrdist.features.kinds.multi import Multi
+from ctrdist.features.kinds.numeric import Numeric
 from ctrdist.suggest.sizing import sized_defaults
 from tests.daily.days import rows_of_day, write
 from tests.jobs import assert_same, logged, make_job, tensors_of
@@ -68,9 +70,9 @@ def test_without_patience_a_run_still_ends_with_its_best_checkpoint(tmp_path):
 def change_defaults():
     """As a later release might, for keys of the encoding, the model and the training."""
     changes = {
-        (Feature, "scale"): "none",
-        (Feature, "min_count"): 30,
-        (Feature, "separator"): ";",
+        (Numeric, "scale"): "none",
+        (Categorical, "min_count"): 30,
+        (Multi, "separator"): ";",
         (MLPSettings, "activation"): "tanh",
         (Model, "name"): "dnn",
         (Train, "seed"): 5,
@@ -81,7 +83,17 @@ def change_defaults():
     def set_defaults(defaults):
         for (section, key), value in defaults.items():
             section.model_fields[key].default = value
-        for section in (Feature, MLPSettings, Model, Train, Tables, Job, *MANIFESTS):
+        for section in (
+            Numeric,
+            Categorical,
+            Multi,
+            MLPSettings,
+            Model,
+            Train,
+            Tables,
+            Job,
+            *MANIFESTS,
+        ):
             section.model_rebuild(force=True)
 
     yield lambda: set_defaults(changes)

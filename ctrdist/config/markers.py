@@ -6,32 +6,23 @@ values elsewhere.
 
 from collections.abc import Sequence
 
-from ctrdist.config.features import Field
+from ctrdist.config.features import Field, JobMarkers, Markers
 from ctrdist.config.job import Job
 
-Markers = tuple[str, ...]
-
 PADDING_IDS = (0, -1)
-_LISTS = ("multi", "sequence")
 
 
 def field_markers(job: Job, fields: Sequence[Field]) -> dict[str, Markers]:
     """By the name of each of the job's `fields`."""
-    for_ids = _without(job.data.missing, PADDING_IDS if _has_lists(job) else ())
-    for_numbers = number_markers(job)
+    usual = JobMarkers(
+        ids=_without(job.data.missing, PADDING_IDS if _has_lists(job) else ()),
+        numbers=number_markers(job),
+        padded_lists=job.data.missing,
+    )
     markers = {}
     for field in fields:
-        feature = field.feature
-        if feature.missing is not None:
-            markers[field.name] = feature.missing
-        elif feature.kind == "numeric":
-            markers[field.name] = for_numbers
-        elif feature.kind == "categorical" or feature.beside:  # the first sequence marks padding
-            markers[field.name] = for_ids
-        elif feature.kind in _LISTS:
-            markers[field.name] = job.data.missing
-        else:
-            markers[field.name] = ()
+        given = field.feature.missing
+        markers[field.name] = field.feature.usual_markers(usual) if given is None else given
     return markers
 
 
@@ -46,7 +37,7 @@ def number_markers(job: Job) -> Markers:
 
 def _has_lists(job: Job) -> bool:
     """A list that an update adds doesn't count, as it may not change how the others are read."""
-    return any(own.kind in _LISTS and not own.added for own in job.features.values())
+    return any(feature.may_be_padded and not feature.added for feature in job.features.values())
 
 
 def _without(markers: Markers, numbers: Sequence[int]) -> Markers:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ctrdist import storage
 from ctrdist.errors import JobError
-from ctrdist.export.onnx_encoding import write_encoding
+from ctrdist.export.onnx_encoding import InputNames, write_encoding
 from ctrdist.export.read import Bundle
 from ctrdist.features.bags import places_in_row
 from ctrdist.features.layout import Layout
@@ -42,24 +42,35 @@ def model_inputs(encoded: pa.Table, layout: Layout) -> dict[str, np.ndarray]:
     [batch, length]. A `train_only` feature has no input.
     """
     columns = {name: encoded[name].combine_chunks() for name in encoded.column_names}
-    inputs, single = {}, _single_lookups(layout)
+    names = InputNames(layout)
+    inputs = {}
+    single = [layout.lookup_columns[i] for i in names.single]
     if single:
-        inputs["ids"] = np.stack([columns[f"id{i}"] for i in single], 1).astype(np.int64)
-    if any(layout.lookups[i].valued for i in single):
-        values = [columns.get(f"value{i}", np.ones(len(encoded), "f")) for i in single]
+        inputs["ids"] = np.stack([columns[lookup.ids] for lookup in single], 1).astype(np.int64)
+    if any(lookup.values for lookup in single):
+        ones = np.ones(len(encoded), np.float32)
+        values = [columns[lookup.values] if lookup.values else ones for lookup in single]
         inputs["values"] = np.stack(values, 1)
     if layout.numbers:
-        inputs["numbers"] = np.stack([columns[f"x{j}"] for j in range(len(layout.numbers))], 1)
-    for k, length in enumerate(layout.vectors.values()):
-        inputs[f"vector{k}"] = np.array(columns[f"vector{k}"].flatten()).reshape(-1, length)
-    for i in sorted(layout.served.keys() - single):
-        ids, given = columns[f"id{i}"], columns.get(f"value{i}")
-        rows = ids.value_parent_indices().to_numpy()
-        places, shape = places_in_row(rows), (len(ids), np.diff(ids.offsets).max(initial=1))
-        inputs[f"ids{i}"], inputs[f"values{i}"] = np.zeros(shape, np.int64), np.zeros(shape, "f")
-        inputs[f"ids{i}"][rows, places] = ids.flatten()
-        inputs[f"values{i}"][rows, places] = 1 if given is None else given.flatten()
+        inputs["numbers"] = np.stack([columns[name] for name in layout.number_columns.values()], 1)
+    for field, length in layout.vectors.items():
+        floats = columns[layout.vector_columns[field]].flatten()
+        inputs[names.vectors[field]] = np.array(floats).reshape(-1, length)
+    for i, bag in names.bags.items():
+        lookup = layout.lookup_columns[i]
+        ids = columns[lookup.ids]
+        inputs[bag.ids] = _padded(ids, ids.flatten(), np.int64)
+        factors = columns[lookup.values].flatten() if lookup.values else 1
+        inputs[bag.values] = _padded(ids, factors, np.float32)
     return inputs
+
+
+def _padded(lists: pa.ListArray, items: pa.Array | int, dtype: type) -> np.ndarray:
+    """[rows, longest list], with `items` in the places of those of `lists`, and zeros after."""
+    rows = lists.value_parent_indices().to_numpy()
+    matrix: np.ndarray = np.zeros((len(lists), np.diff(lists.offsets).max(initial=1)), dtype)
+    matrix[rows, places_in_row(rows)] = items
+    return matrix
 
 
 def write_onnx(bundle: Bundle, folder: str) -> None:
@@ -72,7 +83,8 @@ def write_onnx(bundle: Bundle, folder: str) -> None:
     }
     stand_ins = {name: torch.zeros_like(shards[0][:2]) for name, shards in parts.items()}
     model = _exported(scorer, _example_inputs(bundle.encoder.layout), stand_ins)
-    graph, kept = model.graph, [item for item in model.graph.input if item.name not in parts]
+    graph = model.graph
+    kept = [item for item in graph.input if item.name not in parts]
     del graph.input[:]
     graph.input.extend(kept)
     graph.initializer.extend(
@@ -89,8 +101,11 @@ class _Scorer(nn.Module):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
-        self.layout, self.network = bundle.encoder.layout, bundle.network
-        self.pooling, self.names = Pooling(self.layout), bundle.manifest.job.score_names
+        self.layout = bundle.encoder.layout
+        self.network = bundle.network
+        self.pooling = Pooling(self.layout)
+        self.input_names = InputNames(self.layout)
+        self.output_names = bundle.manifest.job.score_names
         self.table_inputs = {
             table: {key: f"table-{number:03}.{key}" for key in shards[0]}
             for number, (table, shards) in enumerate(bundle.tables.items())
@@ -98,35 +113,35 @@ class _Scorer(nn.Module):
         }
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        lookups, single = {}, _single_lookups(self.layout)
-        for i, lookup in self.layout.served.items():
-            if lookup.is_bag:
-                lookups[i] = LookupIds(inputs[f"ids{i}"], inputs[f"values{i}"])
-            else:
-                own = slice(single.index(i), single.index(i) + 1)
-                values = inputs["values"][:, own] if lookup.valued else None
-                lookups[i] = LookupIds(inputs["ids"][:, own], values)
+        lookups = {
+            i: LookupIds(inputs[bag.ids], inputs[bag.values])
+            for i, bag in self.input_names.bags.items()
+        }
+        for position, i in enumerate(self.input_names.single):
+            column = slice(position, position + 1)
+            values = inputs["values"][:, column] if self.layout.lookups[i].valued else None
+            lookups[i] = LookupIds(inputs["ids"][:, column], values)
         tables = {
             table: [{key: inputs[name] for key, name in names.items()}]
             for table, names in self.table_inputs.items()
         }
         dense = [inputs.get("numbers", lookups[min(lookups)].ids[:, :0].float())]
-        dense += [inputs[f"vector{k}"] for k in range(len(self.layout.vectors))]
+        dense += [inputs[name] for name in self.input_names.vectors.values()]
         logits = self.network(torch.cat(dense, 1), *self.pooling(tables, lookups))
         return self.network.scores(logits).unbind(1)
 
 
-def _single_lookups(layout: Layout) -> list[int]:
-    return [i for i, lookup in layout.served.items() if not lookup.is_bag]
-
-
 def _example_inputs(layout: Layout) -> dict[str, Tensor]:
     """Inputs for tracing: three rows, two ids per bag. PyTorch treats a size of 1 as static."""
-    columns = {f"x{j}": np.zeros(3, "f") for j in range(len(layout.numbers))}
-    for k, length in enumerate(layout.vectors.values()):
-        columns[f"vector{k}"] = pa.array([[0] * length] * 3, pa.list_(pa.float32()))
-    for i, lookup in enumerate(layout.lookups):
-        columns[f"id{i}"] = pa.array([[0, 0] if lookup.is_bag else 0] * 3)
+    columns = {name: pa.array([0] * 3, pa.float32()) for name in layout.number_columns.values()}
+    for field, length in layout.vectors.items():
+        columns[layout.vector_columns[field]] = pa.array([[0] * length] * 3, pa.list_(pa.float32()))
+    for lookup, names in zip(layout.lookups, layout.lookup_columns, strict=True):
+        cells = [[0, 0] if lookup.is_bag else 0] * 3
+        columns[names.ids] = pa.array(cells)
+        if names.values:
+            value_type = pa.list_(pa.float32()) if lookup.is_bag else pa.float32()
+            columns[names.values] = pa.array(cells, value_type)
     return {name: torch.tensor(x) for name, x in model_inputs(pa.table(columns), layout).items()}
 
 
@@ -135,9 +150,8 @@ def _exported(
 ) -> onnx.ModelProto:
     shapes: dict[str, dict[int, str] | None] = {name: {0: "batch"} for name in inputs}
     firsts = {i: history.lookups[0] for history in scorer.layout.histories for i in history.lookups}
-    for i, lookup in scorer.layout.served.items():
-        if lookup.is_bag:
-            shapes[f"ids{i}"] = shapes[f"values{i}"] = {0: "batch", 1: f"length{firsts.get(i, i)}"}
+    for i, bag in scorer.input_names.bags.items():
+        shapes[bag.ids] = shapes[bag.values] = {0: "batch", 1: f"length{firsts.get(i, i)}"}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
@@ -145,7 +159,7 @@ def _exported(
                 scorer,
                 kwargs={"inputs": inputs | tables},
                 input_names=[*inputs, *tables],
-                output_names=scorer.names,
+                output_names=scorer.output_names,
                 dynamic_shapes={"inputs": shapes | dict.fromkeys(tables)},
                 opset_version=18,
                 verbose=False,

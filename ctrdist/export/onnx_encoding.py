@@ -1,6 +1,6 @@
 """The files beside `model.onnx` that say how raw rows become its inputs. See docs/onnx.md."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,41 +9,77 @@ from ctrdist import storage
 from ctrdist.config.features import Field
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import crossed_keys, hashed_ids, text_keys
+from ctrdist.features.layout import Layout
+from ctrdist.features.vocabulary import Vocabulary
 
 VERSION = 2
 _TEXTS = "a", "7", " 7 ", "7.0", "-7.00", "07", "7.50", "True", "68fd1e64", "café", "点击", ""
-_LIST_KEYS = (
-    "separator",
-    "value_separator",
-    "values",
-    "pooling",
-    "max_length",
-    "id_range",
-    "sort_ids",
-)
+
+
+class BagInputs(NamedTuple):
+    ids: str
+    values: str
+
+
+class InputNames:
+    """Which of the ONNX model's inputs each lookup and vector goes to."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.single = [i for i, lookup in layout.served.items() if not lookup.is_bag]
+        """The lookups that are the columns of `ids` and `values`."""
+        self.bags = {
+            i: BagInputs(f"ids{i}", f"values{i}")
+            for i, lookup in layout.served.items()
+            if lookup.is_bag
+        }
+        self.vectors = {field: f"vector{k}" for k, field in enumerate(layout.vectors)}
 
 
 def write_encoding(encoder: Encoder, folder: str) -> None:
-    fields = [field for field in encoder.fields if not field.feature.train_only]
-    files: dict[str | None, str] = {}
-    for field in fields:
-        if field.counted and field.table not in files:
-            files[field.table] = name = f"vocabulary-{len(files):03}"
-            vocabulary = encoder.vocabulary(field)
-            _save(f"{folder}/{name}.keys.npy", vocabulary.keys)
-            _save(f"{folder}/{name}.ids.npy", vocabulary.ids(vocabulary.keys))
-    described = [_described(encoder, field, files) for field in fields]
-    for number, (field, entry) in enumerate(zip(fields, described, strict=True)):
-        if field.name in encoder.generations and field.feature.kind == "categorical":
-            entry["generations"] = name = f"generations-{number:03}.npy"
-            _save(f"{folder}/{name}", encoder.generations[field.name])
+    inputs = InputNames(encoder.layout)
+    generations = encoder.generations
+    vocabularies: dict[str | None, str] = {}
+    entries = []
+    for number, field in enumerate(encoder.served_fields):
+        field_encoder = encoder.by_field[field.name]
+        entry: dict[str, Any] = {"name": field.name, "kind": field.feature.kind}
+        if not field.crosses:
+            entry |= {"column": field.column or None, "missing": field_encoder.markers}
+        entry |= _input_of(field, encoder.layout, inputs)
+        if field.hash_size:
+            entry["hash_size"] = field.hash_size
+        if field.counted:
+            if field.table not in vocabularies:
+                vocabularies[field.table] = f"vocabulary-{len(vocabularies):03}"
+                _save_vocabulary(f"{folder}/{vocabularies[field.table]}", encoder.vocabulary(field))
+            entry["vocabulary"] = vocabularies[field.table]
+        if field.name in generations and not field.feature.holds_lists:
+            entry["generations"] = f"generations-{number:03}.npy"
+            _save(f"{folder}/{entry['generations']}", generations[field.name])
+        entries.append(entry | field_encoder.recipe())
     description = {
         "version": VERSION,
-        "fields": described,
+        "fields": entries,
         "outputs": encoder.job.score_names,
         "test_vectors": _test_vectors(),
     }
     storage.write_json(f"{folder}/encoding.json", description)
+
+
+def _input_of(field: Field, layout: Layout, inputs: InputNames) -> dict[str, str | int]:
+    if field.is_vector:
+        return {"input": inputs.vectors[field.name]}
+    if field.is_number:
+        return {"input": "numbers", "position": layout.numbers.index(field.name)}
+    first = layout.field_lookups[field.name][0]
+    if first in inputs.bags:
+        return {"input": inputs.bags[first].ids}
+    return {"input": "ids", "position": inputs.single.index(first)}
+
+
+def _save_vocabulary(stem: str, vocabulary: Vocabulary) -> None:
+    _save(f"{stem}.keys.npy", vocabulary.keys)
+    _save(f"{stem}.ids.npy", vocabulary.ids(vocabulary.keys))
 
 
 def _save(uri: str, array: np.ndarray) -> None:
@@ -51,52 +87,13 @@ def _save(uri: str, array: np.ndarray) -> None:
         np.save(file, array)
 
 
-def _described(encoder: Encoder, field: Field, files: dict[str | None, str]) -> dict[str, Any]:
-    feature, layout = field.feature, encoder.layout
-    found: dict[str, Any] = {"name": field.name, "kind": feature.kind}
-    if feature.kind == "cross":
-        found["crosses"] = feature.columns
-    else:
-        found["column"] = None if feature.dropped else field.column
-        found["missing"] = encoder.markers[field.name]
-    if field.name in encoder.padding:
-        found["padding"] = {str(pad): run for pad, run in encoder.padding[field.name].items()}
-    own = [i for i, lookup in layout.served.items() if lookup.field == field.name]
-    single = [i for i, lookup in layout.served.items() if not lookup.is_bag]
-    if field.is_number:
-        mean, deviation = map(float, encoder.fitted.get(f"moments/{field.name}", (0, 1)))
-        found |= {"input": "numbers", "position": layout.numbers.index(field.name)}
-        return found | {"log": feature.scale == "log", "mean": mean, "deviation": deviation}
-    if feature.kind == "vector":
-        found["input"] = f"vector{list(layout.vectors).index(field.name)}"
-        return found | {"length": layout.vectors[field.name], "separator": feature.separator}
-    found |= (
-        {"input": "ids", "position": single.index(own[0])}
-        if own[0] in single
-        else {"input": f"ids{own[0]}"}
-    )
-    if feature.kind == "numeric":
-        return found | {"bounds": encoder.bounds(field).tolist()}
-    found |= {"vocabulary": files[field.table]} if field.counted else {"hash_size": field.hash_size}
-    if feature.kind == "sequence":
-        (history,) = (history for history in layout.histories if own[0] in history.lookups)
-        found |= {
-            "separator": feature.separator,
-            "max_length": history.max_length,
-            "beside": feature.beside,
-        }
-    if feature.kind == "multi":
-        found |= {key: getattr(feature, key) for key in _LIST_KEYS}
-        if feature.dropped:
-            found["values"] = None
-    return found
-
-
 def _test_vectors() -> dict[str, Any]:
     """Keys are strings, as JSON readers may round a 64-bit number."""
-    keys, size = text_keys(pa.array(_TEXTS)), 1_000_003
+    keys = text_keys(pa.array(_TEXTS))
+    size = 1_000_003
+    parts = [5, 0, 12]
     crossed = np.zeros(1, np.int64)
-    for part in (parts := [5, 0, 12]):
+    for part in parts:
         crossed = crossed_keys(crossed, np.array([part], np.int32))
     each = zip(_TEXTS, keys.tolist(), hashed_ids(keys, size).tolist(), strict=True)
     return {

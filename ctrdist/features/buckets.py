@@ -27,7 +27,9 @@ def snapped(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     near = np.flatnonzero((singles[nearest] == rounded) & (bounds[nearest] != x))
     if not len(near):
         return x
-    value, bound, single = x[near], bounds[nearest[near]], rounded[near].astype(float)
+    value = x[near]
+    bound = bounds[nearest[near]]
+    single = rounded[near].astype(float)
     printed = singles.astype(str).astype(float)[nearest[near]]
     # Large values may be exact integers, such as times. They match only as a float32 and its text.
     small = np.abs(single) < 2**24

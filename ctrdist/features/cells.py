@@ -6,6 +6,7 @@ Each reader takes a column of any fitting Arrow type, and rejects the rows that 
 import contextlib
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from pyarrow import types
 from ctrdist.errors import JobError
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.numeric import FLOAT32_MAX, whole_numbers
+from ctrdist.features.parsed import Keys
 from ctrdist.features.spelling import usual_spelling
 from ctrdist.formats.arrays import is_list, plain, printable
 from ctrdist.formats.parse import Raw
@@ -37,28 +39,28 @@ class Cells:
         if wrong.any():
             self.raw.reject(wrong if self.rows is None else self.rows[wrong], self.column, problem)
 
-    def holding(self, array: pa.Array) -> "Cells":
-        return Cells(self.raw, self.column, plain(array), self.rows)
+    def holding(self, array: pa.Array) -> Self:
+        return type(self)(self.raw, self.column, plain(array), self.rows)
 
     def refusal(self, advice: str) -> JobError:
-        uri, kind = self.raw.chunk.uri, self.raw.columns[self.column].type
-        return JobError(f"{uri}: the column {self.column!r} holds {kind}; {advice}")
+        kind = self.raw.columns[self.column].type
+        return JobError(f"{self.raw.chunk.uri}: the column {self.column!r} holds {kind}; {advice}")
 
 
-@dataclass(frozen=True)
-class Keys:
-    keys: np.ndarray
-    rows: np.ndarray | None = None
-    """For a bag, the row of each key."""
-    values: np.ndarray | None = None
-    cut: np.ndarray | None = None
-    """The rows that lost keys to `max_length`."""
-    as_given: np.ndarray | None = None
-    """If `keys` are those of the ids' usual spelling: the keys of the ids as they came."""
+class NumberSyntax(NamedTuple):
+    """How a field's numbers are written."""
 
-    def of(self, chosen: np.ndarray) -> np.ndarray:
-        """Turns a mask over rows into a mask over keys."""
-        return chosen if self.rows is None else chosen[self.rows]
+    missing: tuple[str, ...]
+    has_comma: bool
+
+    def read(self, cells: Cells) -> np.ndarray:
+        read = comma_numbers if self.has_comma else numbers
+        return read(cells, self.missing)
+
+    def text(self, number: float) -> str:
+        """Text that is read as this number."""
+        text = repr(float(number))
+        return text.replace(".", ",") if self.has_comma else text
 
 
 def cells(raw: Raw, column: str) -> Cells:
@@ -91,14 +93,19 @@ def texts(cells: Cells) -> pa.Array:
     return pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
 
 
-def keys(cells: Cells, missing: tuple[str, ...], for_vocabulary: bool) -> Keys:
+def keys(cells: Cells, missing: tuple[str, ...], respelled: bool) -> Keys:
+    """If `respelled`, the keys are those of each id's usual spelling."""
     given = texts(cells)
-    usual = usual_spelling(given, cells.array.type) if for_vocabulary else given
-    found = [text_keys(given)] if usual is given else [text_keys(usual), text_keys(given)]
+    usual = usual_spelling(given, cells.array.type) if respelled else given
+    usual_keys = text_keys(usual)
+    given_keys = None if usual is given else text_keys(given)
     if missing:
-        present = ~np.isin(found, _keys_of(missing)).any(0)
-        found = [part * present for part in found]
-    return Keys(found[0], as_given=found[1] if usual is not given else None)
+        is_marker = np.isin(usual_keys, _keys_of(missing))
+        if given_keys is not None:
+            is_marker |= np.isin(given_keys, _keys_of(missing))
+            given_keys[is_marker] = 0
+        usual_keys[is_marker] = 0
+    return Keys(usual_keys, as_given=given_keys)
 
 
 @functools.cache
@@ -109,18 +116,22 @@ def _keys_of(words: tuple[str, ...]) -> np.ndarray:
 def numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
     """float64 values within float32's range. A missing value is NaN."""
     array = cells.array
-    if types.is_string(array.type) and not missing and (values := whole_numbers(array)) is not None:
-        return values
-    if not (types.is_integer(array.type) or types.is_floating(array.type)):
-        array = array if types.is_boolean(array.type) else _parsed(cells, missing)
+    if types.is_string(array.type) and not missing:
+        values = whole_numbers(array)
+        if values is not None:
+            return values
+    if not (_is_number(array.type) or types.is_boolean(array.type)):
+        array = _parsed(cells, missing)
     doubles = array if types.is_float64(array.type) else array.cast(pa.float64(), safe=False)
     values = doubles.to_numpy(False)
     for word in missing:
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
             mark = float(word)
-            single = float(np.float32(mark)) if mark % 1 or array.type == pa.float32() else mark
-            values = np.where((values == mark) | (values == single), np.nan, values)
-    if (huge := np.abs(values) > FLOAT32_MAX).any():
+            may_be_rounded = mark % 1 or array.type == pa.float32()
+            rounded = float(np.float32(mark)) if may_be_rounded else mark
+            values = np.where((values == mark) | (values == rounded), np.nan, values)
+    huge = np.abs(values) > FLOAT32_MAX
+    if huge.any():
         cells.reject(huge, "is not a finite number")
         values = np.where(huge, np.nan, values)
     return values
@@ -143,14 +154,19 @@ def comma_numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
 def numbers_among(cells: Cells) -> np.ndarray:
     """float64 values, with NaN for anything that is no number. No row is rejected."""
     array = cells.array
-    if types.is_integer(array.type) or types.is_floating(array.type):
+    if _is_number(array.type):
         return array.cast(pa.float64(), safe=False).to_numpy(False)
     array = texts(cells)
-    if (values := whole_numbers(array)) is not None:
+    values = whole_numbers(array)
+    if values is not None:
         return values
     array = _booleans_as_digits(pc.ascii_lower(pc.ascii_trim_whitespace(printable(array))))
     array = pc.if_else(pc.match_substring_regex(array, NUMBER), array, None)
     return array.cast(pa.float64()).to_numpy(False)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind))
 
 
 def _booleans_as_digits(words: pa.Array) -> pa.Array:

@@ -1,8 +1,12 @@
-"""The one encoder: raw columns in, ids and numbers out. Training and serving both call it."""
+"""The one encoder: raw columns in, ids and numbers out. Training and serving both call it.
+
+It leaves all that is particular to a kind of feature to that kind's `FieldEncoder`.
+"""
 
 import copy
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,55 +16,48 @@ from ctrdist.config.job import Job
 from ctrdist.config.keys import description
 from ctrdist.config.markers import field_markers
 from ctrdist.config.section import Affects
-from ctrdist.features import bags, buckets, cells, sequences
-from ctrdist.features.cells import Keys
-from ctrdist.features.hashing import crossed_keys, hashed_ids
-from ctrdist.features.layout import Layout, layout_of, ordered_fields, side_by_side
-from ctrdist.features.numeric import scaled
-from ctrdist.features.padding import Padding, padding_of
-from ctrdist.features.vectors import Vectors, vectors
-from ctrdist.features.vocabulary import GENERATIONS, MISSING, UNSEEN, Vocabulary
+from ctrdist.features.field_encoder import Array, EncoderState, FieldEncoder, Fitted
+from ctrdist.features.layout import Layout, layout_of, ordered_fields
+from ctrdist.features.parsed import Parsed
+from ctrdist.features.vocabulary import GENERATIONS, Vocabulary
 from ctrdist.formats.parse import Raw
 from ctrdist.stored import old_fingerprints
 from ctrdist.stored.fingerprints import array_digests, fingerprint
 
-Values = dict[str, Keys | Vectors | np.ndarray]
-"""The parsed column of each field: keys (64-bit hashes of the values), vectors or numbers."""
+Values = dict[str, Parsed]
+"""The parsed column of each field. A cross has none."""
 
 
 class Encoder:
-    def __init__(self, job: Job, fitted: Mapping[str, np.ndarray], counting: bool = False) -> None:
-        """`fitted` has each `Vocabulary`, and `bounds/`, `moments/` or `length/` with a field's
-        name. After an update it also has `history/` (see `dataset.growth`).
+    def __init__(self, job: Job, fitted: Fitted, counting: bool = False) -> None:
+        """`fitted` has each `Vocabulary`, and what each field's `Fitter` gave. After an update it
+        also has `history/` (see `prepare.growth`).
 
         While `counting`, the vocabularies are still to be made.
         """
-        self.job, self.fitted, self.fields = job, dict(fitted), ordered_fields(job)
-        self.columns = _columns(f for f in self.fields if not f.feature.train_only)
+        self.job = job
+        self.fitted = dict(fitted)
+        self.fields = ordered_fields(job)
+        self.columns = _raw_columns(self.served_fields)
         """The columns that scoring needs."""
-        self.training_columns = _columns(self.fields)
-        self.markers = field_markers(job, self.fields)
-        """By field: the values that mean "missing"."""
-        self.padding: dict[str, Padding] = {
-            field.name: padding_of(field, None if counting else self.vocabulary(field))
+        self.training_columns = _raw_columns(self.fields)
+        markers = field_markers(job, self.fields)
+        state = EncoderState(self.fitted, counting, old_spelling="spelling" in job.legacy)
+        self.by_field: dict[str, FieldEncoder[Any, Any]] = {
+            field.name: field.feature.encoder_class()(field, markers[field.name], state)
             for field in self.fields
-            if field.feature.kind in ("multi", "sequence")
         }
-        names = {field.name: f"{GENERATIONS}{field.table}" for field in self.fields}
-        self.generations = {field: fitted[name] for field, name in names.items() if name in fitted}
-        """By field. See `GENERATIONS`."""
+        """The encoder of each of the job's fields, also in a part that `only` made."""
+
+    @property
+    def served_fields(self) -> list[Field]:
+        return [field for field in self.fields if not field.feature.train_only]
 
     @functools.cached_property
     def layout(self) -> Layout:
-        fields = ordered_fields(self.job)  # all of them, also for a part that `only` made
-        rows = {
-            field.table: self.vocabulary(field).size
-            if field.counted
-            else 2 + len(self.bounds(field))
-            for field in fields
-            if field.table and not field.hash_size
-        }
-        lengths = {f.name: self._length(f) or 1 for f in fields if f.feature.kind == "vector"}
+        encoders = self.by_field.values()
+        rows = {e.field.table: e.table_rows for e in encoders if e.field.table}
+        lengths = {e.field.name: e.vector_length for e in encoders if e.field.is_vector}
         return layout_of(self.job, rows, lengths)
 
     @functools.cached_property
@@ -73,15 +70,25 @@ class Encoder:
 
     @property
     def logarithms(self) -> dict[str, str]:
-        """Maps each log-scaled column, `x{j}`, to the name of its field."""
-        numeric = (field for field in self.fields if field.is_number)
-        return {f"x{j}": f.name for j, f in enumerate(numeric) if f.feature.scale == "log"}
+        """Maps each encoded column that is log-scaled to the name of its field."""
+        columns = self.layout.number_columns.items()
+        return {column: name for name, column in columns if self.by_field[name].takes_logarithm}
+
+    @property
+    def generations(self) -> dict[str, np.ndarray]:
+        """By field, for those whose table has any. See `GENERATIONS`."""
+        names = {field.name: f"{GENERATIONS}{field.table}" for field in self.fields}
+        return {field: self.fitted[name] for field, name in names.items() if name in self.fitted}
+
+    def vocabulary(self, field: Field) -> Vocabulary:
+        return Vocabulary.of(self.fitted, str(field.table))
 
     def only(self, fields: list[Field]) -> "Encoder":
-        """An encoder for some of the fields. Its tables number their columns from 0."""
+        """An encoder for some of the fields. It gives their columns of the same layout."""
         part = copy.copy(self)
+        part.layout = self.layout
         part.fields = fields
-        part.columns = part.training_columns = _columns(fields)
+        part.columns = part.training_columns = _raw_columns(fields)
         return part
 
     def read(self, raw: Raw) -> Values:
@@ -89,131 +96,53 @@ class Encoder:
 
         A `train_only` column that was not read counts as missing, and so does a dropped field.
         """
-        for column in self.training_columns if self.training_columns != self.columns else ():
-            raw.columns.setdefault(column, pa.nulls(len(raw.lines)))
+        if self.training_columns != self.columns:
+            for column in self.training_columns:
+                raw.columns.setdefault(column, pa.nulls(len(raw.lines)))
         if any(field.feature.dropped for field in self.fields):
             raw.columns[NO_COLUMN] = pa.nulls(len(raw.lines))
         values: Values = {}
-        for fields in side_by_side(self.fields):
-            values |= sequences.history(raw, fields, self.markers, self.padding[fields[0].name])
-        for field in self.fields:
-            missing = self.markers[field.name]
-            if field.feature.kind == "numeric":
-                read = cells.comma_numbers if field.feature.decimal else cells.numbers
-                values[field.name] = read(cells.cells(raw, field.column), missing)
-            elif field.feature.kind == "categorical":
-                values[field.name] = cells.keys(
-                    cells.cells(raw, field.column), missing, field.counted
-                )
-            elif field.feature.kind == "multi":
-                old, padding = "spelling" in self.job.legacy, self.padding[field.name]
-                vocabulary = self.vocabulary(field).keys if old else None
-                values[field.name] = bags.bag(raw, field, missing, padding, vocabulary)
-            elif field.feature.kind == "vector":
-                values[field.name] = vectors(raw, field, self._length(field))
+        for field in sorted(self.fields, key=lambda field: field.beside is not None):
+            if not field.crosses:
+                values[field.name] = self.by_field[field.name].read(raw, values)
         return values
 
     def ids(self, values: Values) -> dict[str, np.ndarray]:
-        """For each field with an embedding table: the id (table row) of each key or number."""
+        """For each field with an embedding table: the id (table row) of each of its values."""
         ids: dict[str, np.ndarray] = {}
         for field in self.fields:
-            if (parsed := values.get(field.name)) is None:
+            if field.crosses:
                 ids[field.name] = self.crossed_ids(field, ids)
-            elif field.table and not isinstance(parsed, Vectors):
-                ids[field.name] = self.field_ids(field, parsed)
+            elif field.table:
+                ids[field.name] = self.by_field[field.name].ids(values[field.name])
         return ids
-
-    def field_ids(self, field: Field, held: Keys | np.ndarray) -> np.ndarray:
-        """The ids of one field. `held` is its parsed column: keys, or numbers to bucketize."""
-        if not isinstance(held, Keys):
-            bounds = self.bounds(field)
-            x = held if field.feature.buckets == "log_squared" else buckets.snapped(held, bounds)
-            ids = 1 + np.searchsorted(bounds, x, "right")
-            return np.where(np.isnan(x), MISSING, ids).astype(np.int32)
-        if field.hash_size:
-            return hashed_ids(held.keys, field.hash_size)
-        return self.vocabulary(field).ids(self.vocabulary_keys(field, held))
 
     def crossed_ids(self, cross: Field, ids: Mapping[str, np.ndarray]) -> np.ndarray:
         """From the ids of the fields that it crosses."""
-        names = cross.feature.columns or ()
-        keys = np.zeros(len(ids[names[0]]), np.int64)
-        for name in names:
-            part = ids[name]
-            if (generations := self.generations.get(name)) is not None:
-                part = part + (generations[part].astype(np.int64) << 32)
-            keys = crossed_keys(keys, part)
-        return hashed_ids(keys, cross.hash_size)
+        return self.by_field[cross.name].crossed_ids(ids)
 
-    def vocabulary(self, field: Field) -> Vocabulary:
-        return Vocabulary.of(self.fitted, str(field.table))
-
-    def vocabulary_keys(self, field: Field, held: Keys) -> np.ndarray:
-        """Under `legacy: [spelling]`, it may hold an id as it came, not in its usual spelling."""
-        if held.as_given is None or "spelling" not in self.job.legacy:
-            return held.keys
-        return np.where(
-            self.vocabulary(field).ids(held.as_given) > UNSEEN, held.as_given, held.keys
-        )
+    def scaled(self, field: Field, parsed: Parsed) -> Array:
+        """A number or a vector, as the model takes it."""
+        return self.by_field[field.name].dense(parsed)
 
     def table(self, values: Values, ids: Mapping[str, np.ndarray], count: int) -> pa.Table:
-        """`count` encoded rows, with the columns of the layout."""
-        lookups: list[tuple[object, object]] = []
-        numbers, lists = [], []
+        """`count` encoded rows, with the columns of the layout in its order."""
+        columns: dict[str, Array] = {}
         for field in self.fields:
-            parsed = values.get(field.name)
-            if isinstance(parsed, Keys) and parsed.rows is not None:
-                lookups += _multi_lookups(field, ids[field.name], parsed.rows, parsed.values, count)
-            elif field.table:
-                lookups.append((ids[field.name], None))
-            elif isinstance(parsed, np.ndarray):
-                numbers.append(self.scaled(field, parsed))
-            elif isinstance(parsed, Vectors):
-                lists.append(parsed.padded(self.layout.vectors[field.name]))
-        columns = {f"id{i}": ids for i, (ids, _) in enumerate(lookups)}
-        columns |= {f"value{i}": value for i, (_, value) in enumerate(lookups) if value is not None}
-        columns |= {f"x{j}": x for j, x in enumerate(numbers)}
-        return pa.table(columns | {f"vector{k}": floats for k, floats in enumerate(lists)})
+            names = self.layout.field_columns[field.name]
+            if names.dense:
+                columns[names.dense] = self.scaled(field, values[field.name])
+            else:
+                parsed = values.get(field.name)
+                columns |= self.by_field[field.name].id_columns(
+                    parsed, ids[field.name], names, count
+                )
+        return pa.table({name: columns[name] for name in self.layout.columns if name in columns})
 
     def encode(self, raw: Raw) -> pa.Table:
         values = self.read(raw)
         return self.table(values, self.ids(values), len(raw.lines))
 
-    def _length(self, vector: Field) -> int | None:
-        fitted = self.fitted.get(f"length/{vector.name}")
-        return vector.feature.length if fitted is None else int(fitted[0])
 
-    def bounds(self, field: Field) -> np.ndarray:
-        given = field.feature.buckets
-        if isinstance(given, int):
-            return self.fitted[f"bounds/{field.name}"]
-        return buckets.log_squared_bounds() if given == "log_squared" else np.array(given)
-
-    def scaled(self, field: Field, x: np.ndarray) -> np.ndarray:
-        if field.feature.scale == "standard":
-            mean, deviation = self.fitted[f"moments/{field.name}"]
-            x = (x - mean) / deviation
-        return scaled(x, field.feature.scale == "log")
-
-
-def _columns(fields: Iterable[Field]) -> list[str]:
-    read = (f for f in fields if f.feature.kind != "cross" and not f.feature.dropped)
-    named = (column for f in read for column in (f.column, f.feature.values))
-    return [column for column in dict.fromkeys(named) if column]
-
-
-def _multi_lookups(
-    field: Field, ids: np.ndarray, rows: np.ndarray, values: np.ndarray | None, count: int
-) -> list[tuple[object, object]]:
-    """The ids and values of a multi-valued field's lookups."""
-    lengths = np.bincount(rows, minlength=count)
-    if field.feature.pooling == "slots":  # an empty slot is the missing id with the value 0
-        shape, places = (field.feature.max_length or 0, count), (bags.places_in_row(rows), rows)
-        slot_ids, slot_values = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-        slot_ids[places], slot_values[places] = ids, 1 if values is None else values
-        return list(zip(slot_ids, slot_values, strict=True))
-    if field.feature.pooling == "mean":  # TorchRec's mean pooling is wrong for weighted bags
-        values = (1 if values is None else values) / lengths[rows]
-    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-    listed = functools.partial(pa.ListArray.from_arrays, offsets)
-    return [(listed(ids), None if values is None else listed(values.astype(np.float32)))]
+def _raw_columns(fields: Iterable[Field]) -> list[str]:
+    return list(dict.fromkeys(column for field in fields for column in field.raw_columns))

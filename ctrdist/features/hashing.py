@@ -14,6 +14,9 @@ from ctrdist.formats.arrays import text_buffers
 SKETCH_BITS = 10
 _U = np.uint64
 _TRUE, _FALSE = np.frombuffer(b"true", np.uint8), np.frombuffer(b"false", np.uint8)
+_SPACE, _MINUS, _POINT, _ZERO, _NINE = b" -.09"
+_LOWER_CASE = 32
+"""The bit that makes an ASCII letter small."""
 _kernel = compiled(nogil=True)
 _inlined = numba.njit(inline="always")
 
@@ -27,40 +30,43 @@ def text_keys(texts: pa.Array) -> np.ndarray:
 
 @_kernel
 def _text_keys(starts: np.ndarray, content: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    keys, present = np.zeros(len(starts) - 1, np.int64), np.zeros(len(starts) - 1, np.bool_)
+    keys = np.zeros(len(starts) - 1, np.int64)
+    present = np.zeros(len(starts) - 1, np.bool_)
     for row in range(len(keys)):
         start, stop = np.int64(starts[row]), np.int64(starts[row + 1])
-        while start < stop and content[_U(start)] <= 32:
+        while start < stop and content[_U(start)] <= _SPACE:
             start += 1
-        while start < stop and content[_U(stop - 1)] <= 32:
+        while start < stop and content[_U(stop - 1)] <= _SPACE:
             stop -= 1
         if start == stop:
             continue
         lower = 0
         # Testing both bytes at once spares most ids a mispredicted branch.
         last, before = content[_U(stop - 1)], content[_U(max(stop - 2, start))]
-        if (last == 48) & ((before == 48) | (before == 46)):
+        if (last == _ZERO) & ((before == _ZERO) | (before == _POINT)):
             stop = _without_zero_decimals(content, start, stop)
         elif 4 <= stop - start <= 5 and _is_boolean(content, start, stop):
-            lower = 32
+            lower = _LOWER_CASE
         state = _U(0xCBF29CE484222325)
         for i in range(_U(start), _U(stop)):
             state = (state ^ _U(content[i] | lower)) * _U(0x100000001B3)
-        keys[row], present[row] = state, valid[row]
+        keys[row] = state
+        present[row] = valid[row]
     for row in range(len(keys)):  # in a loop of its own, the CPU works on more rows at once
-        keys[row] = (np.int64(_mix(_U(keys[row]))) or 1) * present[row]
+        key = np.int64(_mix(_U(keys[row]))) or 1
+        keys[row] = key if present[row] else 0
     return keys
 
 
 @_inlined
 def _without_zero_decimals(content: np.ndarray, start: int, stop: int) -> int:
     point = stop - 1
-    while point > start and content[point] == 48:
+    while point > start and content[point] == _ZERO:
         point -= 1
-    if content[point] != 46 or point == start:
+    if content[point] != _POINT or point == start:
         return stop
     for i in range(start, point):
-        if not (48 <= content[i] <= 57 or (i == start and content[i] == 45)):
+        if not (_ZERO <= content[i] <= _NINE or (i == start and content[i] == _MINUS)):
             return stop
     return point
 
@@ -70,7 +76,7 @@ def _is_boolean(content: np.ndarray, start: int, stop: int) -> bool:
     word = _TRUE if stop - start == 4 else _FALSE
     same = 0
     for i in range(len(word)):
-        same += content[start + i] | 32 == word[i]
+        same += (content[start + i] | _LOWER_CASE) == word[i]
     return same == len(word)
 
 
@@ -120,6 +126,9 @@ def sketch(keys: np.ndarray) -> np.ndarray:
 
 def distinct(registers: np.ndarray) -> int:
     """How many keys a sketch has seen, within about 3%."""
-    size, empty = len(registers), int((registers == 0).sum())
+    size = len(registers)
+    empty = int((registers == 0).sum())
     estimate = 0.7213 / (1 + 1.079 / size) * size**2 / np.exp2(-registers.astype(float)).sum()
-    return round(size * np.log(size / empty) if empty and estimate < 2.5 * size else estimate)
+    if empty and estimate < 2.5 * size:  # few keys are counted better by the empty registers
+        estimate = size * np.log(size / empty)
+    return round(estimate)

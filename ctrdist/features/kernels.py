@@ -20,18 +20,18 @@ def array_list(arrays: Sequence[Any], dtype: type, dimensions: int = 1) -> Any:
     ]
     for view in views:
         view.flags.writeable = False  # so that all have one type
-    found = _list_of(views[0])
+    typed_list = _list_of(views[0])
     for view in views[1:]:
-        _append(found, view)
-    return found
+        _append(typed_list, view)
+    return typed_list
 
 
 # Called from Python, a typed list compiles its methods anew in each process. These are cached.
 @_kernel
 def _list_of(first: np.ndarray) -> Any:
-    found = List()
-    found.append(first)
-    return found
+    typed_list = List()
+    typed_list.append(first)
+    return typed_list
 
 
 @_kernel
@@ -43,20 +43,20 @@ def _append(arrays: Any, array: np.ndarray) -> None:
 def key_ids(
     keys: np.ndarray, as_given: np.ndarray, hash_sizes: np.ndarray, vocabularies: Any, rows: Any
 ) -> np.ndarray:
-    """[fields, rows] → [fields, rows], as `Encoder.field_ids`."""
+    """[fields, rows] → [fields, rows], as `KeyEncoder.ids`."""
     ids = np.empty(keys.shape, np.int32)
     for f in range(len(keys)):
         if hash_sizes[f]:
             ids[f] = hashed_ids(as_given[f], hash_sizes[f])
             continue
-        vocabulary, own_rows = vocabularies[f], rows[f]
+        vocabulary, key_rows = vocabularies[f], rows[f]
         for i in range(keys.shape[1]):
             if i and as_given[f, i] == as_given[f, i - 1]:
                 ids[f, i] = ids[f, i - 1]
                 continue
-            ids[f, i] = _row(as_given[f, i], vocabulary, own_rows)
+            ids[f, i] = _row(as_given[f, i], vocabulary, key_rows)
             if ids[f, i] == UNSEEN and keys[f, i] != as_given[f, i]:
-                ids[f, i] = _row(keys[f, i], vocabulary, own_rows)
+                ids[f, i] = _row(keys[f, i], vocabulary, key_rows)
     return ids
 
 
@@ -84,31 +84,33 @@ def _count_up_to(ordered: np.ndarray, value: Any) -> int:
 @_kernel
 def bucket_ids(x: np.ndarray, bounds: Any, snaps: np.ndarray) -> tuple[np.ndarray, bool]:
     """The ids of the first `len(snaps)` fields of `x`, and whether any needs `buckets.snapped`."""
-    ids, near = np.zeros((len(snaps), x.shape[1]), np.int32), False
+    ids = np.zeros((len(snaps), x.shape[1]), np.int32)
+    near = False
     for f in range(len(snaps)):
-        own = bounds[f]
+        edges = bounds[f]
         for i, value in enumerate(x[f]):
             if i and value == x[f, i - 1]:
                 ids[f, i] = ids[f, i - 1]
             elif not np.isnan(value):
-                above = _count_up_to(own, value)
+                above = _count_up_to(edges, value)
                 ids[f, i] = 1 + above
-                for j in range(max(above - 1, 0), min(above + 1, len(own)) * snaps[f]):
-                    near |= own[j] != value and np.float32(own[j]) == np.float32(value)
+                if snaps[f]:
+                    for j in range(max(above - 1, 0), min(above + 1, len(edges))):
+                        near |= edges[j] != value and np.float32(edges[j]) == np.float32(value)
     return ids, near
 
 
 @_kernel
-def gathered(shards: Any, firsts: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+def gathered(parts: Any, firsts: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
     """Copies table rows as bytes into `out`, [rows, lookups, bytes].
 
-    Lookup i has the ids `ids[i]`, and its table's shards begin at `shards[firsts[i]]`.
+    Lookup i has the ids `ids[i]`, and its table's stored parts begin at `parts[firsts[i]]`.
     """
     for lookup in range(len(ids)):
-        first = shards[firsts[lookup]]
+        first = parts[firsts[lookup]]
         for i, row in enumerate(ids[lookup]):
             if row < len(first):
                 for j in range(out.shape[2]):
                     out[i, lookup, j] = first[np.uint64(row), j]
             else:
-                out[i, lookup] = shards[firsts[lookup] + row // len(first)][row % len(first)]
+                out[i, lookup] = parts[firsts[lookup] + row // len(first)][row % len(first)]

@@ -1,11 +1,12 @@
 """What encoded rows hold, and how a model's inputs are grouped."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ctrdist.config.features import SEQUENCE_LENGTH, Field, fields_of
+from ctrdist.config.features import Field, fields_of
 from ctrdist.config.job import Job
 
 FIELDS, CROSSES, TRAIN_ONLY = "fields", "crosses", "train_only"
@@ -44,6 +45,25 @@ class History(NamedTuple):
     """The ids per row that memory is planned for."""
 
 
+class LookupColumns(NamedTuple):
+    """The names of a lookup's encoded columns."""
+
+    ids: str
+    values: str | None
+
+
+class FieldColumns(NamedTuple):
+    """The names of a field's encoded columns: those of its lookups, or its number or vector."""
+
+    lookups: tuple[LookupColumns, ...] = ()
+    dense: str | None = None
+
+    @property
+    def all(self) -> list[str]:
+        names = [name for lookup in self.lookups for name in lookup]
+        return [name for name in (*names, self.dense) if name]
+
+
 @dataclass(frozen=True)
 class Layout:
     """Encoded rows have the columns `id{i}` and `value{i}` for lookup i, `x{j}` for number j,
@@ -55,12 +75,57 @@ class Layout:
     tables: dict[str, int]
     """The number of rows of each table."""
     histories: tuple[History, ...] = ()
-    vectors: dict[str, int] = field(default_factory=dict)
+    vectors: dict[str, int] = dataclasses.field(default_factory=dict)
     """The length of each vector field."""
     labels: tuple[str, ...] = ("label",)
     """The column of each task's label."""
     added: tuple[str, ...] = ()
     """The fields that joined a trained model. They are the last of their kind."""
+
+    @functools.cached_property
+    def lookup_columns(self) -> tuple[LookupColumns, ...]:
+        return tuple(
+            LookupColumns(f"id{i}", f"value{i}" if lookup.valued else None)
+            for i, lookup in enumerate(self.lookups)
+        )
+
+    @functools.cached_property
+    def number_columns(self) -> dict[str, str]:
+        """By field."""
+        return {name: f"x{j}" for j, name in enumerate(self.numbers)}
+
+    @functools.cached_property
+    def vector_columns(self) -> dict[str, str]:
+        """By field."""
+        return {name: f"vector{k}" for k, name in enumerate(self.vectors)}
+
+    @functools.cached_property
+    def dense_columns(self) -> list[str]:
+        return [*self.number_columns.values(), *self.vector_columns.values()]
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        """All the encoded columns but the labels, in the order that a shard has them."""
+        ids = [lookup.ids for lookup in self.lookup_columns]
+        values = [lookup.values for lookup in self.lookup_columns if lookup.values]
+        return [*ids, *values, *self.dense_columns]
+
+    @functools.cached_property
+    def field_lookups(self) -> dict[str, list[int]]:
+        """The numbers of the lookups of each field that has a table."""
+        numbers: dict[str, list[int]] = {}
+        for number, lookup in enumerate(self.lookups):
+            numbers.setdefault(lookup.field, []).append(number)
+        return numbers
+
+    @functools.cached_property
+    def field_columns(self) -> dict[str, FieldColumns]:
+        columns = {
+            name: FieldColumns(tuple(self.lookup_columns[i] for i in numbers))
+            for name, numbers in self.field_lookups.items()
+        }
+        dense = self.number_columns | self.vector_columns
+        return columns | {name: FieldColumns(dense=column) for name, column in dense.items()}
 
     @property
     def valued(self) -> bool:
@@ -101,13 +166,16 @@ class Layout:
 
 def ordered_fields(job: Job) -> list[Field]:
     """Crosses come last, as they are made from other fields' ids."""
-    return sorted(fields_of(job.features), key=lambda field: field.feature.kind == "cross")
+    return sorted(fields_of(job.features), key=lambda field: bool(field.crosses))
 
 
 def side_by_side(fields: list[Field]) -> list[list[Field]]:
     """For each history: its first sequence, and then those beside it."""
-    leading = (f for f in fields if f.target and not f.feature.beside)
-    return [[first, *(f for f in fields if f.feature.beside == first.name)] for first in leading]
+    histories = {field.name: [field] for field in fields if field.target and not field.beside}
+    for field in fields:
+        if field.beside:
+            histories[field.beside.name].append(field)
+    return list(histories.values())
 
 
 def label_columns(job: Job) -> tuple[str, ...]:
@@ -121,39 +189,39 @@ def layout_of(
     Without them, those tables have no rows, and vectors have one float."""
     fields = ordered_fields(job)
     lookups = tuple(lookup for field in fields for lookup in _lookups(field, job.model.dim))
-    number = {lookup.field: i for i, lookup in enumerate(lookups)}
-    histories = (
-        History(
-            tuple(number[f.name] for f in own),
-            tuple(number[str(f.feature.target)] for f in own),
-            limit := own[0].feature.max_length or SEQUENCE_LENGTH,
-            limit,
-        )
-        for own in side_by_side(fields)
-    )
+    numbers = {lookup.field: i for i, lookup in enumerate(lookups)}
     return Layout(
         lookups,
-        tuple(field.name for field in fields if field.is_number),
-        {f.table: f.hash_size or (rows[f.table] if rows else 0) for f in fields if f.table},
-        tuple(histories),
-        {f.name: lengths[f.name] if lengths else 1 for f in fields if f.feature.kind == "vector"},
-        label_columns(job),
-        tuple(field.name for field in fields if field.feature.added),
+        numbers=tuple(field.name for field in fields if field.is_number),
+        tables={f.table: f.hash_size or (rows[f.table] if rows else 0) for f in fields if f.table},
+        histories=tuple(_history(sequences, numbers) for sequences in side_by_side(fields)),
+        vectors={f.name: lengths[f.name] if lengths else 1 for f in fields if f.is_vector},
+        labels=label_columns(job),
+        added=tuple(field.name for field in fields if field.feature.added),
+    )
+
+
+def _history(sequences: list[Field], lookup_numbers: Mapping[str, int]) -> History:
+    max_length = sequences[0].max_length
+    assert max_length
+    return History(
+        lookups=tuple(lookup_numbers[field.name] for field in sequences),
+        targets=tuple(lookup_numbers[field.target.name] for field in sequences if field.target),
+        max_length=max_length,
+        planned_length=max_length,
     )
 
 
 def _lookups(field: Field, usual_dim: int) -> list[Lookup]:
-    feature, name, table = field.feature, field.name, field.table
-    if not table:
+    if not field.table:
         return []
     dim = (field.target or field).feature.dim
-    dim = None if dim == usual_dim else dim
-    if field.target:
-        return [Lookup(name, name, table, False, True, f"sequence {name}", dim, is_sequence=True)]
-    group = CROSSES if feature.kind == "cross" else f"dim {dim}" if dim else FIELDS
-    group = TRAIN_ONLY if feature.train_only else group
-    if feature.pooling == "slots":
-        slots = (f"{name}[{i}]" for i in range(feature.max_length or 0))
-        return [Lookup(slot, name, table, True, False, group, dim) for slot in slots]
-    valued = bool(feature.values or feature.value_separator) or feature.pooling == "mean"
-    return [Lookup(name, name, table, valued, feature.kind == "multi", group, dim)]
+    if dim == usual_dim:
+        dim = None
+    group = f"dim {dim}" if dim else FIELDS
+    if field.feature.train_only:
+        group = TRAIN_ONLY
+    single = Lookup(
+        field.name, field.name, field.table, valued=False, is_bag=False, group=group, dim=dim
+    )
+    return field.feature.lookups(field, single)

@@ -1,5 +1,7 @@
 """Compiled loops over a column of numbers, for the small whole numbers that most logs hold."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 
@@ -13,6 +15,14 @@ _kernel = compiled(nogil=True)
 _LOGS = np.log1p(np.arange(2**12, dtype=np.float64)).astype(np.float32)
 
 
+class Scaling(NamedTuple):
+    """A number x becomes (x − mean) / deviation, and then perhaps its signed logarithm."""
+
+    mean: float
+    deviation: float
+    is_log: bool
+
+
 def whole_numbers(texts: pa.Array) -> np.ndarray | None:
     """Parses strings of up to 15 digits, with NaN for an empty one. None if any is something else.
 
@@ -23,20 +33,21 @@ def whole_numbers(texts: pa.Array) -> np.ndarray | None:
 
 @_kernel
 def _whole_numbers(starts: np.ndarray, content: np.ndarray, valid: np.ndarray) -> np.ndarray | None:
-    values, wrong = np.empty(len(starts) - 1), False
+    values = np.empty(len(starts) - 1)
+    wrong = False
     for row in range(len(values)):
-        start, stop, total = _U(starts[row]), _U(starts[row + 1]), _U(0)
+        start, stop = _U(starts[row]), _U(starts[row + 1])
+        total = _U(0)
         negative = stop - start > 1 and content[start] == _MINUS
         for i in range(start + _U(negative), stop):
             digit = _U(content[i]) - _U(_ZERO)
-            total, wrong = total * _U(10) + digit, wrong | bool(digit > _U(9))
+            total = total * _U(10) + digit
+            wrong |= bool(digit > _U(9))
         if wrong or stop - start > 15:
             return None
-        values[row] = (
-            np.nan
-            if (start == stop) | (valid[row] == 0)
-            else np.int64(total) * (1.0 - 2 * negative)
-        )
+        sign = -1.0 if negative else 1.0
+        is_missing = (start == stop) | (valid[row] == 0)
+        values[row] = np.nan if is_missing else sign * np.int64(total)
     return values
 
 
@@ -49,13 +60,13 @@ def scaled(x: np.ndarray, is_log: bool | np.ndarray) -> np.ndarray:
 
 @_kernel
 def _scaled(x: np.ndarray, is_log: np.ndarray) -> np.ndarray:
-    out, columns = np.empty(len(x), np.float32), len(is_log)
+    out = np.empty(len(x), np.float32)
+    columns = len(is_log)
     for column in range(columns):
         for i in range(column, len(x), columns):
             value = x[_U(i)]
-            value = np.float32(
-                min(max(value, -FLOAT32_MAX), FLOAT32_MAX) if value == value else 0.0
-            )
+            clipped = min(max(value, -FLOAT32_MAX), FLOAT32_MAX)
+            value = np.float32(0.0 if np.isnan(value) else clipped)
             if is_log[column]:
                 size = abs(value)
                 whole = np.int64(min(size, np.float32(len(_LOGS) - 1)))

@@ -11,29 +11,26 @@ import pyarrow as pa
 
 from ctrdist.config.features import Field
 from ctrdist.config.markers import PADDING_IDS
+from ctrdist.features.field_encoder import EncoderState
 from ctrdist.features.hashing import text_keys
 from ctrdist.features.vocabulary import UNSEEN, Vocabulary
 
 Padding = Mapping[int, int]
 """For each id that may pad a list, the shortest run of it that counts as padding."""
 
-_RUN_OF_A_REAL_ID = 3
+RUN_OF_A_REAL_ID = 3
 
 
-def padding_of(field: Field, vocabulary: Vocabulary | None) -> Padding:
-    """`vocabulary` is None while the field's ids are being counted."""
-    feature = field.feature
-    has_fixed_places = feature.pooling == "slots" and not feature.sort_ids
-    if feature.missing is not None or feature.value_separator or feature.beside or has_fixed_places:
-        return {}
+def padding_of(field: Field, state: EncoderState, while_counting: int) -> Padding:
+    """`while_counting` is the shortest run for as long as the vocabulary is not made."""
     if not field.counted:
-        return dict.fromkeys(PADDING_IDS, _RUN_OF_A_REAL_ID)
-    if vocabulary is None:
-        # A history's real 0 also comes amid it, or as its target. A sorted bag's is always first.
-        return dict.fromkeys(PADDING_IDS, 1 if field.target else _RUN_OF_A_REAL_ID)
+        return dict.fromkeys(PADDING_IDS, RUN_OF_A_REAL_ID)
+    if state.counting:
+        return dict.fromkeys(PADDING_IDS, while_counting)
+    vocabulary = Vocabulary.of(state.fitted, str(field.table))
     rows = vocabulary.ids(np.array([_key_of(pad) for pad in PADDING_IDS]))
     return {
-        pad: 1 if row == UNSEEN else _RUN_OF_A_REAL_ID
+        pad: 1 if row == UNSEEN else RUN_OF_A_REAL_ID
         for pad, row in zip(PADDING_IDS, rows, strict=True)
     }
 
@@ -46,13 +43,16 @@ def unpadded(
         is_pad = keys == _key_of(pad)
         if not is_pad.any():
             continue
-        places, own_rows = np.flatnonzero(is_pad[chosen]), rows[chosen]
+        places = np.flatnonzero(is_pad[chosen])
+        chosen_rows = rows[chosen]
         # A run begins at a pad that doesn't follow another in its row.
-        begins = (np.diff(places, prepend=-2) > 1) | (np.diff(own_rows[places], prepend=-1) > 0)
+        begins = (np.diff(places, prepend=-2) > 1) | (np.diff(chosen_rows[places], prepend=-1) > 0)
         firsts = places[begins]
         lengths = np.diff(np.flatnonzero(begins), append=len(places))
-        bordered = np.concatenate([[-1], own_rows, [-1]])
-        row_before, row, row_after = (bordered[firsts + step] for step in (0, 1, lengths + 1))
+        bordered = np.concatenate([[-1], chosen_rows, [-1]])
+        row_before = bordered[firsts]
+        row = bordered[firsts + 1]
+        row_after = bordered[firsts + 1 + lengths]
         is_padding = ((row_before != row) | (row_after != row)) & (lengths >= shortest_run)
         chosen = np.delete(chosen, places[np.repeat(is_padding, lengths)])
     return chosen

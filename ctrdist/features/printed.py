@@ -30,7 +30,9 @@ def printed_items(cell: str, separator: str, value_separator: str | None) -> lis
     """
     if cell in ("()", "set()"):
         return []
-    words, has_colon, is_list = list[str](), False, True
+    words: list[str] = []
+    has_colon = False
+    is_list = True
     for token in _ITEM.finditer(cell):
         kind = token.lastgroup
         if kind == "other" or (kind == "colon" and cell[0] != "{"):
@@ -69,9 +71,10 @@ def _nested_pairs(cell: str, items: list[str], value_separator: str | None) -> b
 
 def _plain_number(text: str) -> str:
     """NumPy prints the float 3 as `3.` or as `3.00e+00`, with at most eight decimals."""
-    if not (parts := re.fullmatch(r"[-+]?\d\.?(\d*)[eE]\+(\d\d)", text)):
+    parts = re.fullmatch(r"[-+]?\d\.?(?P<decimals>\d*)[eE]\+(?P<exponent>\d\d)", text)
+    if not parts:
         return text.removesuffix(".")
-    if 8 <= len(parts[1]) < int(parts[2]):
+    if 8 <= len(parts["decimals"]) < int(parts["exponent"]):
         raise ValueError("is a printed list whose numbers have lost digits")
     return format(decimal.Decimal(text).normalize(), "f")
 
@@ -83,6 +86,7 @@ def _text(word: str) -> str:
         return word[1:-1]
     try:
         is_json = word[0] == '"' and "\\x" not in word
-        return str((json.loads if is_json else ast.literal_eval)(word)).encode().decode()
+        text = json.loads(word) if is_json else ast.literal_eval(word)
+        return str(text).encode().decode()  # which refuses a lone surrogate
     except (SyntaxError, ValueError):
         raise ValueError("is a printed list with an invalid escape") from None

@@ -42,10 +42,10 @@ class Vocabulary:
         return cls(row_keys[rows], rows, len(row_keys))
 
     def fitted(self, table: str) -> dict[str, np.ndarray]:
-        found = {f"vocabulary/{table}": self.keys}
+        state = {f"vocabulary/{table}": self.keys}
         if self.rows is None or np.array_equal(self.rows, np.arange(FIRST_ROW, self.size)):
-            return found
-        return found | {f"rows/{table}": self.rows, f"size/{table}": np.array([self.size])}
+            return state
+        return state | {f"rows/{table}": self.rows, f"size/{table}": np.array([self.size])}
 
     def ids(self, keys: np.ndarray) -> np.ndarray:
         places = vocabulary_places(keys, self.keys)
@@ -71,7 +71,8 @@ class Vocabulary:
         """The vocabulary of these sorted keys. New ones take the free rows, and then new rows."""
         rows = self.ids(keys)
         new = np.flatnonzero(rows == UNSEEN)
-        free = np.ones(size := max(self.size, FIRST_ROW + len(keys)), bool)
+        size = max(self.size, FIRST_ROW + len(keys))
+        free = np.ones(size, bool)
         free[:FIRST_ROW] = free[rows] = False
         rows[new] = np.flatnonzero(free)[: len(new)]
         return Vocabulary(keys, rows, size)

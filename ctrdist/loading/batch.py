@@ -1,6 +1,7 @@
 """The packed batch, and how a worker's batches are read from shards."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist.base.threads import ahead
-from ctrdist.features.layout import Layout
+from ctrdist.features.layout import Layout, LookupColumns
 from ctrdist.loading.order import Order, Turn
 from ctrdist.prepare.shards import read_units
 
@@ -38,58 +39,108 @@ class Batch(NamedTuple):
     weights: np.ndarray | None
 
 
+class _EncodedLookup(NamedTuple):
+    """One lookup's part of some encoded rows, as flat arrays."""
+
+    ids: np.ndarray
+    values: np.ndarray | None = None
+    offsets: np.ndarray | None = None
+    """[rows + 1]: where each row's ids begin. None if each row has one."""
+
+    def span(self, rows: slice) -> slice:
+        """The place of these rows' ids."""
+        if self.offsets is None:
+            return rows
+        return slice(self.offsets[rows.start], self.offsets[rows.stop])
+
+    def values_in(self, span: slice) -> np.ndarray:
+        if self.values is None:
+            return np.ones(span.stop - span.start, np.float32)
+        return self.values[span]
+
+
 def pack(
     table: pa.Table | None, layout: Layout, counts: Iterable[int], size: int
 ) -> Iterator[Batch]:
     """Cuts encoded rows into batches of `counts[i]` rows, each padded to `size` rows."""
-    flat: dict[str, np.ndarray] = {}
-    offsets: dict[int, np.ndarray] = {}
-    columns = {
-        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        for name, column in (zip(table.column_names, table.columns, strict=True) if table else ())
-    }
-    for name, array in columns.items():
-        if pa.types.is_list(array.type):
-            offsets[int(name.lstrip("idvalue"))], array = array.offsets.to_numpy(), array.values
-        if not name.startswith(("x", "vector")):
-            flat[name] = array.to_numpy()
-    lookups, nothing = range(len(layout.lookups)), np.zeros(0, np.float32)
-    numbers = dense_features(columns, layout, len(table or ()))
-    labels = np.stack([flat.get(column, nothing) for column in layout.labels], 1)
+    if not table:
+        yield from (_empty_batch(layout, size) for _ in counts)
+        return
+    columns = {name: _one_array(table[name]) for name in table.column_names}
+    lookups = [_encoded_lookup(columns, names) for names in layout.lookup_columns]
+    has_bags = any(lookup.offsets is not None for lookup in lookups)
+    numbers = dense_features(columns, layout, len(table))
+    labels = np.stack([columns[name].to_numpy() for name in layout.labels], 1)
+    weights = columns["weight"].to_numpy() if "weight" in columns else None
     for start, stop in itertools.pairwise(itertools.accumulate(counts, initial=0)):
         rows = slice(start, stop)
-        spans = [slice(*offsets[i][[start, stop]]) if i in offsets else rows for i in lookups]
-        ids = [flat.get(f"id{i}", nothing.view(np.int32))[spans[i]] for i in lookups]
-        lengths = values = None
-        if offsets or stop - start < size:
-            grid = np.zeros((len(lookups), size), np.int32)
-            grid[:, : stop - start] = 1
-            for i, starts in offsets.items():
-                grid[i, : stop - start] = np.diff(starts[start : stop + 1])
-            lengths = grid.ravel()
+        spans = [(lookup, lookup.span(rows)) for lookup in lookups]
+        values = None
         if layout.valued:
-            values = np.concatenate(
-                [
-                    flat[f"value{i}"][spans[i]]
-                    if f"value{i}" in flat
-                    else np.ones(len(ids[i]), np.float32)
-                    for i in lookups
-                ]
-            )
-        weights = flat["weight"][rows] if "weight" in flat else None
-        dense = numbers[rows].ravel(), labels[rows].ravel(), weights
-        yield Batch(np.concatenate(ids), lengths, values, *dense)
+            values = np.concatenate([lookup.values_in(span) for lookup, span in spans])
+        yield Batch(
+            ids=np.concatenate([lookup.ids[span] for lookup, span in spans]),
+            lengths=_lengths(lookups, rows, size) if has_bags or stop - start < size else None,
+            values=values,
+            numbers=numbers[rows].ravel(),
+            labels=labels[rows].ravel(),
+            weights=None if weights is None else weights[rows],
+        )
 
 
 def dense_features(columns: Mapping[str, pa.Array], layout: Layout, rows: int) -> np.ndarray:
     """[rows, dense width], from encoded columns."""
-    dense, start = np.empty((rows, layout.dense_width), np.float32), len(layout.numbers)
-    for j in range(start if rows else 0):
-        dense[:, j] = columns[f"x{j}"].to_numpy()
-    for k, length in enumerate(layout.vectors.values() if rows else ()):
-        floats = columns[f"vector{k}"].flatten().to_numpy()
-        dense[:, start : start + length], start = floats.reshape(rows, length), start + length
+    dense = np.empty((rows, layout.dense_width), np.float32)
+    fill_dense(dense, columns, layout)
     return dense
+
+
+def fill_dense(dense: np.ndarray, columns: Mapping[str, pa.Array], layout: Layout) -> None:
+    """Writes the numbers and vectors that `columns` has to their places in `dense`."""
+    for place, name in enumerate(layout.number_columns.values()):
+        if name in columns:
+            dense[:, place] = columns[name].to_numpy()
+    start = len(layout.numbers)
+    for name, length in zip(layout.vector_columns.values(), layout.vectors.values(), strict=True):
+        if name in columns:
+            floats = columns[name].flatten().to_numpy()
+            dense[:, start : start + length] = floats.reshape(len(dense), length)
+        start += length
+
+
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _encoded_lookup(columns: Mapping[str, pa.Array], names: LookupColumns) -> _EncodedLookup:
+    ids = columns[names.ids]
+    if not pa.types.is_list(ids.type):
+        values = columns[names.values].to_numpy() if names.values else None
+        return _EncodedLookup(ids.to_numpy(), values)
+    values = columns[names.values].values.to_numpy() if names.values else None
+    return _EncodedLookup(ids.values.to_numpy(), values, ids.offsets.to_numpy())
+
+
+def _lengths(lookups: Sequence[_EncodedLookup], rows: slice, size: int) -> np.ndarray:
+    count = rows.stop - rows.start
+    lengths = np.zeros((len(lookups), size), np.int32)
+    lengths[:, :count] = 1
+    for i, lookup in enumerate(lookups):
+        if lookup.offsets is not None:
+            lengths[i, :count] = np.diff(lookup.offsets[rows.start : rows.stop + 1])
+    return lengths.ravel()
+
+
+def _empty_batch(layout: Layout, size: int) -> Batch:
+    no_floats = np.zeros(0, np.float32)
+    return Batch(
+        ids=np.zeros(0, np.int32),
+        lengths=np.zeros(len(layout.lookups) * size, np.int32),
+        values=no_floats if layout.valued else None,
+        numbers=no_floats,
+        labels=no_floats,
+        weights=None,
+    )
 
 
 @dataclass(frozen=True)
@@ -105,14 +156,15 @@ class Reading:
 
     @property
     def rounds(self) -> range:
-        order, steps = self.order, self.steps
-        return range(order.round_of(steps[0]), order.round_of(steps[-1]) + 1) if steps else range(0)
+        if not self.steps:
+            return range(0)
+        return range(self.order.round_of(self.steps[0]), self.order.round_of(self.steps[-1]) + 1)
 
     def read(self, round: int) -> list[Batch]:
         units, rows, counts = self.order.read(round, self.rank, self.world)
-        table = (
-            read_units((self.shards[s], group) for s, group in units).take(rows) if units else None
-        )
+        table = None
+        if units:
+            table = read_units((self.shards[shard], group) for shard, group in units).take(rows)
         batches = pack(table, self.layout, counts, self.order.share(self.world))
         numbered = enumerate(batches, self.order.first_step(round))
         return [batch for step, batch in numbered if step in self.steps]
@@ -132,10 +184,13 @@ def read_turns(
     """
 
     def read(turn: Turn) -> list[Batch]:
-        steps = -(-turn.longest // share)
-        size = -(-turn.longest // steps)
+        steps = math.ceil(turn.longest / share)
+        size = math.ceil(turn.longest / steps)
         counts = np.diff((np.arange(steps + 1) * size).clip(max=turn.rows)).tolist()
-        table = turn.unit and read_units([(shards[turn.unit[0]], turn.unit[1])])
+        table = None
+        if turn.unit:
+            shard, group = turn.unit
+            table = read_units([(shards[shard], group)])
         return list(pack(table, layout, counts, size))
 
     return itertools.chain.from_iterable(ahead(read, turns, 8))

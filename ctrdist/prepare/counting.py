@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,14 @@ class Counts(NamedTuple):
     high: int = 2**63 - 1
 
 
+class Entries(NamedTuple):
+    """One table's part of a file of `Counts`. One number stands for that of every key."""
+
+    keys: np.ndarray
+    counts: np.ndarray | int
+    seen: np.ndarray | int
+
+
 class Admission(NamedTuple):
     """Which keys a table's vocabulary holds."""
 
@@ -53,6 +61,12 @@ class _Merge(NamedTuple):
     last: bool
 
 
+class _Merged(NamedTuple):
+    counts: Counts
+    rare: Counts | None
+    """The keys that are too rare, if this was the last merge of its range."""
+
+
 class KeyCounts:
     """Counts one table's keys. Memory grows with the distinct keys, and not with all of them."""
 
@@ -70,19 +84,20 @@ class KeyCounts:
     def counted(self) -> pa.Table:
         """The columns `key` and `count`."""
         new = pc.value_counts(pa.chunked_array(self._pending, pa.int64()))
-        table, self._pending = pa.table({"key": new.field(0), "count": new.field(1)}), []
+        self._pending = []
+        table = pa.table({"key": new.field("values"), "count": new.field("counts")})
         self._counted = _summed([self._counted, table]) if self._counted else table
         return self._counted
 
 
 def write_counts(uri: str, counts: Iterable[KeyCounts], update: int = 0) -> int:
     """Writes the counts of each table, and returns the number of entries."""
-    counted = (keys.counted() for keys in counts)
-    return write_entries(uri, [(own["key"], own["count"], update) for own in counted])
+    tables = (keys.counted() for keys in counts)
+    entries = (Entries(t["key"].to_numpy(), t["count"].to_numpy(), update) for t in tables)
+    return write_entries(uri, entries)
 
 
-def write_entries(uri: str, by_table: Iterable[tuple[Any, Any, Any]]) -> int:
-    """Each table has its keys, and then their counts and `seen`, as one number or one each."""
+def write_entries(uri: str, by_table: Iterable[Entries]) -> int:
     tables = []
     for number, (keys, counts, seen) in enumerate(by_table):
         columns = {"table": np.int32(number), "count": counts, "seen": np.asarray(seen, np.int32)}
@@ -96,28 +111,40 @@ def vocabularies(
 ) -> Counted:
     """Merges in `uri/work`, and leaves the counts of the rare keys in `uri/counts`."""
     work = functools.partial(_merge, np.array(list(tables.values())), f"{uri}/counts")
-    ranges, finished, rare, level = [sorted(files)], list[Counts](), list[Counts](), 0
+    ranges = [sorted(files)]
+    finished: list[Counts] = []
+    rare: list[Counts] = []
+    level = 0
     while ranges:
         level += 1
         name = f"{uri}/work/merging/{level}"
         merges = [m for i, files in enumerate(ranges) for m in _plan(files, f"{name}-{i}")]
         unfinished: dict[int, list[Counts]] = {}
-        for counts, left_out in engine(merges, lambda merge: [merge], work):
-            (finished if left_out else unfinished.setdefault(counts.low, [])).append(counts)
-            rare += [left_out] if left_out and left_out.entries else []
+        for merged in engine(merges, lambda merge: [merge], work):
+            if merged.rare is None:
+                unfinished.setdefault(merged.counts.low, []).append(merged.counts)
+                continue
+            finished.append(merged.counts)
+            if merged.rare.entries:
+                rare.append(merged.rare)
         ranges = [sorted(files) for _, files in sorted(unfinished.items())]
     kept = _read(sorted(finished, key=lambda counts: counts.low), -(2**63), 2**63 - 1)
-    numbers, *columns = (kept[name].to_numpy() for name in ("table", "key", "count", "seen"))
+    numbers = kept["table"].to_numpy()
     places = {table: np.flatnonzero(numbers == number) for number, table in enumerate(tables)}
-    keys, totals, seen = ({table: x[own] for table, own in places.items()} for x in columns)
-    return Counted(keys, totals, seen, sorted(rare))
+
+    def by_table(column: str) -> dict[str, np.ndarray]:
+        values = kept[column].to_numpy()
+        return {table: values[places[table]] for table in tables}
+
+    return Counted(by_table("key"), by_table("count"), by_table("seen"), sorted(rare))
 
 
 def _plan(files: Sequence[Counts], name: str) -> list[_Merge]:
     """Plans one level of merges. Keys are hashes, so equal ranges hold about equally many keys."""
     groups = [files[i : i + FAN_IN] for i in range(0, len(files), FAN_IN)]
     parts = 1 + max(sum(file.entries for file in group) for group in groups) // MAX_ENTRIES
-    low, width = files[0].low, files[0].high + 1 - files[0].low
+    low = files[0].low
+    width = files[0].high + 1 - low
     edges = [low + width * part // parts for part in range(parts + 1)]
     return [
         _Merge(
@@ -130,21 +157,20 @@ def _plan(files: Sequence[Counts], name: str) -> list[_Merge]:
     ]
 
 
-def _merge(admissions: np.ndarray, rare_dir: str, merge: _Merge) -> tuple[Counts, Counts | None]:
-    """The merged file. The last merge of a range also gives the file of its rare keys."""
+def _merge(admissions: np.ndarray, rare_dir: str, merge: _Merge) -> _Merged:
     output = merge.output
     groups = _read(merge.inputs, output.low, output.high).group_by(["table", "key"], False)
     table = groups.aggregate([("count", "sum"), ("seen", "max")])
     table = table.rename_columns({"count_sum": "count", "seen_max": "seen"})
     if not merge.last:
-        return output._replace(entries=_write(output.uri, table)), None
+        return _Merged(output._replace(entries=_write(output.uri, table)), None)
     min_count, seen_since = admissions[table["table"].to_numpy()].T
-    often, recent = table["count"].to_numpy() >= min_count, table["seen"].to_numpy() >= seen_since
-    rare, uri = table.filter(~often & recent), f"{rare_dir}/{output.uri.rpartition('/')[2]}"
-    return (
-        output._replace(entries=_write(output.uri, table.filter(often & recent))),
-        Counts(uri, len(rare) and _write(uri, rare)),
-    )
+    often = table["count"].to_numpy() >= min_count
+    recent = table["seen"].to_numpy() >= seen_since
+    admitted = output._replace(entries=_write(output.uri, table.filter(often & recent)))
+    rare = table.filter(~often & recent)
+    rare_uri = f"{rare_dir}/{output.uri.rpartition('/')[2]}"
+    return _Merged(admitted, Counts(rare_uri, _write(rare_uri, rare) if len(rare) else 0))
 
 
 def _summed(tables: list[pa.Table]) -> pa.Table:

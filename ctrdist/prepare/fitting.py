@@ -1,17 +1,15 @@
-"""The first pass, over the training rows: vocabularies, buckets, moments and vectors' lengths."""
+"""The first pass, over the training rows: the vocabularies, and what each kind learns besides."""
 
 import functools
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ctrdist.config.features import Feature, Field
 from ctrdist.config.job import Job
-from ctrdist.errors import JobError
-from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.vectors import Vectors
+from ctrdist.features.field_encoder import Fitter
+from ctrdist.features.keyed import KeyedFeature
 from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS, Vocabulary
 from ctrdist.formats.files import PIECE_BYTES, Piece
 from ctrdist.prepare import counting, growth
@@ -21,6 +19,18 @@ from ctrdist.prepare.hiding import hiding_chances
 from ctrdist.prepare.passes import Files, Receipt, examples_in, run_pass, source_of
 
 _CHANGING = (*VOCABULARY_PARTS, GENERATIONS, "history/")
+"""The parts of the fitted state that each update makes anew."""
+
+
+class _Plan(NamedTuple):
+    """What is learned from each piece."""
+
+    tables: list[str]
+    """Those whose keys are counted."""
+    fitters: dict[str, Fitter]
+    """By field."""
+    stride: int
+    update: int
 
 
 def fit_encoder(
@@ -32,56 +42,50 @@ def fit_encoder(
     """
     encoder = Encoder(job, earlier.encoder.fitted if earlier else {}, counting=True)
     update = earlier.next_update if earlier else 0
-    fitted = {k: x for k, x in encoder.fitted.items() if not k.startswith(_CHANGING)}
-    known = {name.partition("/")[2] for name in fitted}
-    fields = [field for field in encoder.fields if field.name not in known]
-    counted = {str(f.table): f.feature for f in encoder.fields if f.counted and not f.target}
-    sampled = [
-        f for f in fields if isinstance(f.feature.buckets, int) or f.feature.scale == "standard"
-    ]
-    unsized = [f for f in fields if f.feature.kind == "vector" and not f.feature.length]
-    fitted |= {"history/update": np.array([update])} if earlier else {}
-    if not (counted or sampled or unsized):
+    fitted = {name: x for name, x in encoder.fitted.items() if not name.startswith(_CHANGING)}
+    if earlier:
+        fitted["history/update"] = np.array([update])
+    counted = {
+        str(field.table): cast(KeyedFeature, field.feature)
+        for field in encoder.fields
+        if field.counted and not field.target
+    }
+    offered = {name: field_encoder.fitter() for name, field_encoder in encoder.by_field.items()}
+    fitters = {name: fitter for name, fitter in offered.items() if fitter}
+    if not (counted or fitters):
         return fitted
-    stride = 1 + sum(file.size for own in files.values() for file in own) // PIECE_BYTES
-    names = [field.name for field in sampled]
-    work = functools.partial(_count, encoder, uri, list(counted), names, stride, update)
-    if not (receipts := list(run_pass("counting", job, uri, files, work, engine))):
+    total_bytes = sum(file.size for source_files in files.values() for file in source_files)
+    plan = _Plan(list(counted), fitters, stride=1 + total_bytes // PIECE_BYTES, update=update)
+    work = functools.partial(_count, encoder, uri, plan)
+    receipts = list(run_pass("counting", job, uri, files, work, engine))
+    if not receipts:
         return None
     if counted:
         fitted |= _vocabularies(job, counted, receipts, uri, engine, earlier)
     if earlier:
         fitted |= growth.generations(encoder, fitted)
-    for field in sampled:
-        # Adding 0 turns −0 into 0. Which of the two a sort puts first depends on the CPU.
-        sample = np.sort([x for r in receipts for x in r["samples"][field.name]] or [0.0]) + 0.0
-        if isinstance(count := field.feature.buckets, int):
-            bounds = sample[np.arange(1, count) * len(sample) // count]
-            tied = bounds[1:][bounds[1:] == bounds[:-1]]  # a repeated boundary gets its own bucket
-            fitted[f"bounds/{field.name}"] = np.union1d(bounds, np.nextafter(tied, np.inf))
-        else:
-            fitted[f"moments/{field.name}"] = np.array([sample.mean(), sample.std() or 1])
-    for field in unsized:
-        fitted[f"length/{field.name}"] = np.array([_usual_length(field, receipts)])
+    for name, fitter in fitters.items():
+        fitted |= fitter.fitted([x for receipt in receipts for x in receipt["samples"][name]])
     return fitted
 
 
 def _vocabularies(
     job: Job,
-    features: Mapping[str, Feature],
+    features: Mapping[str, KeyedFeature],
     receipts: Sequence[Receipt],
     uri: str,
     engine: Engine,
     earlier: Earlier | None,
 ) -> dict[str, np.ndarray]:
+    """`features` has each table's settings."""
     counts = [counting.Counts(f"{uri}/{r['counts']}", r["entries"]) for r in receipts]
     if earlier:
         fitted, counted = growth.grown(earlier, features, counts, uri, engine)
     else:
-        admissions = {table: counting.Admission(own.min_count) for table, own in features.items()}
+        admissions = {table: counting.Admission(f.min_count) for table, f in features.items()}
         counted = counting.vocabularies(counts, admissions, uri, engine)
-        fitted = {f"vocabulary/{table}": own for table, own in counted.keys.items()}
-    if any(own.min_count > 1 for own in features.values()):
+        fitted = {f"vocabulary/{table}": keys for table, keys in counted.keys.items()}
+    if any(feature.min_count > 1 for feature in features.values()):
         growth.save_rare(uri, counted.rare)
     for table, feature in features.items():
         if feature.train_only or "untrained_unseen" in job.legacy:
@@ -97,41 +101,22 @@ def _vocabularies(
     return fitted
 
 
-def _usual_length(vector: Field, receipts: Sequence[Receipt]) -> int:
-    rows = sum((Counter(dict(r["lengths"].get(vector.name, ()))) for r in receipts), Counter[int]())
-    if not (lengths := rows.keys() - {0}):
-        raise JobError(f"no training row has a vector in the column {vector.column!r}")
-    return max(lengths, key=lambda length: (rows[length], length))
-
-
-def _count(
-    encoder: Encoder,
-    uri: str,
-    tables: list[str],
-    sampled: list[str],
-    stride: int,
-    update: int,
-    piece: Piece,
-) -> Receipt:
-    keys = {table: counting.KeyCounts() for table in tables}
-    samples: dict[str, list[float]] = {name: [] for name in sampled}
-    lengths: dict[str, Counter[int]] = defaultdict(Counter)
+def _count(encoder: Encoder, uri: str, plan: _Plan, piece: Piece) -> Receipt:
+    counts = {table: counting.KeyCounts() for table in plan.tables}
+    summaries: dict[str, list[Any]] = {name: [] for name in plan.fitters}
+    counted_fields = [field for field in encoder.fields if field.counted]
     for chunk in piece.chunks:
-        numbers: dict[str, list[np.ndarray]] = {name: [] for name in sampled}
+        observed: dict[str, list[np.ndarray]] = {name: [] for name in plan.fitters}
         for examples, masks in examples_in(chunk, source_of(piece.name), encoder):
-            for field in encoder.fields:
-                held = examples.values.get(field.name)
-                if isinstance(held, Keys) and field.counted:
-                    own = encoder.vocabulary_keys(field, held)
-                    keys[str(field.table)].add(own[held.of(masks["train"])])
-                elif isinstance(held, np.ndarray) and field.name in numbers:
-                    numbers[field.name].append(held[masks["train"] & ~np.isnan(held)])
-                elif isinstance(held, Vectors):
-                    lengths[field.name].update(held.lengths[masks["train"]].tolist())
-        for name, parts in numbers.items():
-            samples[name] += np.concatenate(parts)[::stride].tolist()
-    name = f"work/counts/{piece.name}.parquet"
-    entries = keys and counting.write_counts(f"{uri}/{name}", keys.values(), update)
-    listed = {vector: list(rows.items()) for vector, rows in lengths.items()}
-    ids = {table: counts.total for table, counts in keys.items()}
-    return {"counts": name, "entries": entries, "ids": ids, "samples": samples, "lengths": listed}
+            for field in counted_fields:
+                parsed = examples.values[field.name]
+                keys = encoder.by_field[field.name].keys(parsed)
+                counts[str(field.table)].add(keys[parsed.by_id(masks["train"])])
+            for name, fitter in plan.fitters.items():
+                observed[name].append(fitter.observed(examples.values[name], masks["train"]))
+        for name, fitter in plan.fitters.items():
+            summaries[name] += fitter.summary(np.concatenate(observed[name]), plan.stride)
+    file = f"work/counts/{piece.name}.parquet"
+    entries = counting.write_counts(f"{uri}/{file}", counts.values(), plan.update) if counts else 0
+    ids = {table: table_counts.total for table, table_counts in counts.items()}
+    return {"counts": file, "entries": entries, "ids": ids, "samples": summaries}

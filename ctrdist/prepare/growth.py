@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrdist import storage
-from ctrdist.config.features import Feature
 from ctrdist.errors import Damaged
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.keyed import KeyedFeature
 from ctrdist.features.vocabulary import GENERATIONS, Vocabulary
 from ctrdist.prepare import counting
-from ctrdist.prepare.counting import Admission, Counts
+from ctrdist.prepare.counting import Admission, Counts, Entries
 from ctrdist.prepare.engine import Engine
 from ctrdist.stored.formats import COUNTS
 
@@ -35,45 +35,50 @@ class Earlier:
 
 
 def grown(
-    earlier: Earlier, features: Mapping[str, Feature], new: list[Counts], uri: str, engine: Engine
+    earlier: Earlier,
+    features: Mapping[str, KeyedFeature],
+    new: list[Counts],
+    uri: str,
+    engine: Engine,
 ) -> tuple[dict[str, np.ndarray], counting.Counted]:
     """Returns the fitted vocabularies and their counts. `features` has each table's settings.
 
     A key that was in the vocabulary counts as `min_count`, and its count in the new rows.
     Files of counts know a table by its number. That is stable, as added features come last.
     """
-    fitted, update = earlier.encoder.fitted, earlier.next_update
-    old = {table: Vocabulary.of(fitted, table) for table in features}
-    admitted = (
-        (old[table].keys, own.min_count, fitted.get(f"history/seen/{table}", 0))
-        for table, own in features.items()
-    )
-    known = Counts(file := f"{uri}/work/known.parquet", counting.write_entries(file, admitted))
-    admissions = {
-        table: Admission(own.min_count, update + 1 - own.expire_after if own.expire_after else 0)
-        for table, own in features.items()
-    }
+    update = earlier.next_update
+    old: dict[str, Vocabulary] = {}
+    old_entries: list[Entries] = []
+    admissions: dict[str, Admission] = {}
+    for table, feature in features.items():
+        old[table] = Vocabulary.of(earlier.encoder.fitted, table)
+        seen = earlier.encoder.fitted.get(f"history/seen/{table}", 0)
+        old_entries.append(Entries(old[table].keys, feature.min_count, seen))
+        seen_since = update + 1 - feature.expire_after if feature.expire_after else 0
+        admissions[table] = Admission(feature.min_count, seen_since)
+    file = f"{uri}/work/known.parquet"
+    known = Counts(file, counting.write_entries(file, old_entries))
     counted = counting.vocabularies([known, *earlier.rare, *new], admissions, uri, engine)
-    found = {f"history/seen/{table}": seen for table, seen in counted.seen.items()}
+    fitted = {f"history/seen/{table}": seen for table, seen in counted.seen.items()}
     for table, keys in counted.keys.items():
-        found |= old[table].changed_to(keys).fitted(table)
-    return found, counted
+        fitted |= old[table].changed_to(keys).fitted(table)
+    return fitted, counted
 
 
 def generations(earlier: Encoder, fitted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Counts the rows that change hands, so that a new id doesn't get an expired one's crosses."""
-    crosses = (field for field in earlier.fields if field.feature.kind == "cross")
-    crossed = {name for cross in crosses for name in cross.feature.columns or ()}
-    tables = {str(f.table) for f in earlier.fields if f.name in crossed and f.counted}
-    found = {}
+    tables = {str(part.table) for field in earlier.fields for part in field.crosses if part.counted}
+    state = {}
     for table in tables:
-        old, new = Vocabulary.of(earlier.fitted, table), Vocabulary.of(fitted, table)
-        counts, gained = np.zeros(new.size, np.int32), new.rows_gained_since(old)
+        old = Vocabulary.of(earlier.fitted, table)
+        new = Vocabulary.of(fitted, table)
+        counts = np.zeros(new.size, np.int32)
         counts[: old.size] = earlier.fitted.get(GENERATIONS + table, 0)
+        gained = new.rows_gained_since(old)
         counts[gained[gained < old.size]] += 1
         if counts.any():
-            found[GENERATIONS + table] = counts
-    return found
+            state[GENERATIONS + table] = counts
+    return state
 
 
 def save_rare(uri: str, files: Sequence[Counts]) -> None:
@@ -84,7 +89,8 @@ def save_rare(uri: str, files: Sequence[Counts]) -> None:
 
 def load_rare(uri: str) -> list[Counts] | None:
     """None if prepared data or a run folder has no counts."""
-    if not (index := COUNTS.read(f"{uri}/counts/counts.json")):
+    index = COUNTS.read(f"{uri}/counts/counts.json")
+    if not index:
         return None
     return [Counts(f"{uri}/counts/{name}", entries) for name, entries in index["files"].items()]
 

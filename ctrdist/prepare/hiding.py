@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from ctrdist.features.bags import places_in_row
-from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vocabulary import UNSEEN, Vocabulary
 from ctrdist.prepare.draws import row_keys, uniform
@@ -41,22 +40,19 @@ def with_hidden_ids(
     encoder: Encoder, examples: Examples, ids: Mapping[str, np.ndarray], training: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Each field's `ids`, of which some in the `training` rows are now unseen."""
-    keys, hidden = row_keys(examples.raw, encoder.job.data.split.seed), dict(ids)
+    keys = row_keys(examples.raw, encoder.job.data.split.seed)
+    hidden = dict(ids)
     for field in encoder.fields:
-        held, chances = (
-            examples.values.get(field.name),
-            encoder.fitted.get(f"{HIDDEN}{field.table}"),
-        )
-        if field.feature.kind == "cross":
-            if any(hidden[name] is not ids[name] for name in field.feature.columns or ()):
-                hidden[field.name] = encoder.crossed_ids(field, hidden)
-        elif chances is not None and isinstance(held, Keys):
-            if held.rows is None:
-                draws = uniform(keys, field.name)
-            else:
-                draws = uniform(keys[held.rows], field.name, places_in_row(held.rows))
+        chances = encoder.fitted.get(f"{HIDDEN}{field.table}")
+        if any(hidden[part.name] is not ids[part.name] for part in field.crosses):
+            hidden[field.name] = encoder.crossed_ids(field, hidden)
+        elif chances is not None:
+            parsed = examples.values[field.name]
+            offsets = 0 if parsed.rows is None else places_in_row(parsed.rows)
+            draws = uniform(parsed.by_id(keys), field.name, offsets)
+            # No chance is higher than this, so most ids need no look at the table of chances.
             places = np.flatnonzero(draws < _CHANCE_OF_A_SINGLE_ID)
             places = places[draws[places] < chances[ids[field.name][places]]]
             hidden[field.name] = ids[field.name].copy()
-            hidden[field.name][places[held.of(training)[places]]] = UNSEEN
+            hidden[field.name][places[parsed.by_id(training)[places]]] = UNSEEN
     return hidden

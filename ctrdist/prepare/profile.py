@@ -8,15 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.vectors import Vectors
+from ctrdist.features.parsed import BINS, spaced
 from ctrdist.prepare.examples import Examples
 from ctrdist.prepare.row_sample import SAMPLE_SIZE, RowSample, row_hashes
-
-BINS = 256
-_BINNED_VALUES = 4096
-"""A histogram takes about this many evenly spaced values of each chunk."""
 
 
 @dataclass
@@ -39,7 +34,8 @@ class Profile:
         self, encoder: Encoder, examples: Examples, held_out: np.ndarray, size: int = SAMPLE_SIZE
     ) -> None:
         """`held_out` is a mask. The samples keep `size` hashes."""
-        good, hashes = examples.raw.good, row_hashes(encoder, examples)
+        good = examples.raw.good
+        hashes = row_hashes(encoder, examples)
         self.rows += int(good.sum())
         self.checksum = (self.checksum + int(hashes[good].sum())) % 2**64
         self.sample = self.sample.with_rows(hashes[good], size)
@@ -47,14 +43,18 @@ class Profile:
         known = good & ~np.isnan(examples.labels)
         weights = np.where(known, 1.0 if examples.weights is None else examples.weights, 0.0)
         labels = np.where(known, examples.labels, 0).astype(float)
-        terms = known, weights, weights * weights, weights * labels, weights * labels * labels
-        self.labels = self.labels + np.stack([term.sum(1, dtype=float) for term in terms], 1)
-        for name, held in examples.values.items():
-            bins, present = _bins(held)
-            _add(self.histograms, name, np.bincount(bins[present], minlength=BINS))
-            if isinstance(held, np.ndarray) or (isinstance(held, Keys) and held.rows is None):
-                sums = (_spaced(column) * present for column in (known[0], labels[0]))
-                _add(self.slices, name, np.stack([np.bincount(bins, x, BINS) for x in sums]))
+        moments = known, weights, weights * weights, weights * labels, weights * labels * labels
+        self.labels = self.labels + np.stack([moment.sum(1, dtype=float) for moment in moments], 1)
+        for name, parsed in examples.values.items():
+            binned = parsed.binned()
+            if binned is None:
+                continue
+            _add(self.histograms, name, np.bincount(binned.bins[binned.present], minlength=BINS))
+            if binned.one_per_row:
+                terms = (np.where(binned.present, spaced(x), 0) for x in (known[0], labels[0]))
+                _add(
+                    self.slices, name, np.stack([np.bincount(binned.bins, x, BINS) for x in terms])
+                )
 
     def add(self, other: "Profile") -> None:
         self.rows += other.rows
@@ -93,20 +93,3 @@ class Profile:
 
 def _add(totals: dict[str, np.ndarray], name: str, counts: np.ndarray) -> None:
     totals[name] = totals.get(name, 0) + counts
-
-
-def _bins(held: Keys | Vectors | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The bin of each sampled value, and a mask of those that are not missing."""
-    if isinstance(held, Keys):
-        keys = _spaced(held.keys)
-        return keys & (BINS - 1), keys != 0
-    numbers = _spaced(held.floats if isinstance(held, Vectors) else held).astype(np.float32)
-    # A bin for each sign and power of two, from 2⁻⁶³ to 2⁶³. Zero has the first.
-    powers = np.where(numbers == 0, 0, (np.frexp(numbers)[1] + 64).clip(1, 127))
-    return powers + 128 * (numbers < 0), ~np.isnan(numbers)
-
-
-def _spaced(values: np.ndarray) -> np.ndarray:
-    """The stride is a prime, so that rows which take turns, as slots on a page do, are all met."""
-    wanted = len(values) / _BINNED_VALUES
-    return values[:: max(stride for stride in (1, 7, 13, 31, 127) if stride <= max(wanted, 1))]

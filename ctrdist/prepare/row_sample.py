@@ -5,17 +5,17 @@ of rows that hold it, or in none (a bottom-k sketch; Beyer et al., 2007).
 """
 
 import base64
+import dataclasses
 import math
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import crossed_keys
-from ctrdist.features.vectors import Vectors
+from ctrdist.features.parsed import float_bits
 from ctrdist.prepare.examples import Examples
 
 SAMPLE_SIZE = 2**14
@@ -36,20 +36,10 @@ def row_hashes(encoder: Encoder, examples: Examples) -> np.ndarray:
     count = len(examples.raw.lines)
     total = np.zeros(count, np.int64)
     for number, labels in enumerate(examples.labels):
-        total += _bits(labels) * _salt(f"label {number}")
-    for item in encoder.fields:
-        held = examples.values.get(item.name)
-        if held is None or item.feature.added or item.feature.train_only:
-            continue
-        if isinstance(held, Vectors):
-            rows = np.repeat(np.arange(count), held.lengths)
-            np.add.at(total, rows, _bits(held.floats) * _salt(item.name))
-        elif not isinstance(held, Keys):
-            total += _bits(held) * _salt(item.name)
-        elif held.rows is None:
-            total += held.keys * _salt(item.name)
-        else:
-            np.add.at(total, held.rows, held.keys * _salt(item.name))
+        total += float_bits(labels) * _salt(f"label {number}")
+    for field in encoder.served_fields:
+        if not (field.crosses or field.feature.added):
+            total += examples.values[field.name].row_sums(count) * _salt(field.name)
     return crossed_keys(total, np.zeros(count, np.int32))
 
 
@@ -57,8 +47,8 @@ def row_hashes(encoder: Encoder, examples: Examples) -> np.ndarray:
 class RowSample:
     """Every hash up to `limit`, sorted, and how many rows had each."""
 
-    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    hashes: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    counts: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     limit: int = _LARGEST
 
     def with_rows(self, hashes: np.ndarray, size: int = SAMPLE_SIZE) -> "RowSample":
@@ -75,9 +65,9 @@ class RowSample:
 
     def without(self, other: "RowSample") -> "RowSample":
         """Takes out the rows of `other`, which must be among these."""
-        own = self._up_to(other.limit)
-        counts = own.counts - other._counts_of(own.hashes)
-        return RowSample(own.hashes[counts > 0], counts[counts > 0], own.limit)
+        comparable = self._up_to(other.limit)
+        counts = comparable.counts - other._counts_of(comparable.hashes)
+        return RowSample(comparable.hashes[counts > 0], counts[counts > 0], comparable.limit)
 
     def repeated(self) -> Estimate:
         """The share of the distinct rows that come more than once."""
@@ -88,8 +78,8 @@ class RowSample:
 
         A new row matches by chance as often as one of `earlier`'s matches another (Good, 1953).
         """
-        own = self._up_to(earlier.limit)
-        matches = self._share(earlier._counts_of(own.hashes) > 0, own.counts)
+        comparable = self._up_to(earlier.limit)
+        matches = self._share(earlier._counts_of(comparable.hashes) > 0, comparable.counts)
         by_chance = self._share(earlier.counts > 1, earlier.counts)
         return Estimate(matches.value - by_chance.value, math.hypot(matches.error, by_chance.error))
 
@@ -114,20 +104,15 @@ class RowSample:
 
     def _counts_of(self, hashes: np.ndarray) -> np.ndarray:
         places = np.searchsorted(self.hashes, hashes)
-        return np.append(self.counts, 0)[places] * np.isin(hashes, self.hashes)
+        return np.where(np.isin(hashes, self.hashes), np.append(self.counts, 0)[places], 0)
 
     @staticmethod
     def _share(chosen: np.ndarray, weights: np.ndarray) -> Estimate:
-        if not (total := float(weights.sum())):
+        total = float(weights.sum())
+        if not total:
             return Estimate(0, 1)
         error = 0.5 * math.sqrt(np.square(weights, dtype=float).sum()) / total
         return Estimate(float(weights[chosen].sum()) / total, error)
-
-
-def _bits(numbers: np.ndarray) -> np.ndarray:
-    """As float32, which text and typed files agree on. Adding 0 turns −0 into 0."""
-    singles = numbers.astype(np.float32) + np.float32(0)
-    return np.where(np.isnan(singles), -1, singles.view(np.int32)).astype(np.int64)
 
 
 def _salt(name: str) -> np.int64:

@@ -1,26 +1,26 @@
 """Counts each field's missing, unseen and cut values, piece by piece."""
 
+import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ctrdist.features.cells import Keys
+from ctrdist.config.features import Field
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import distinct, sketch
-from ctrdist.features.shares import marks
 from ctrdist.prepare.examples import Examples
 from ctrdist.prepare.shards import AS_BEFORE
 
 
 @dataclass
 class Tally:
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = dataclasses.field(default_factory=Counter)
     """Keyed by `split/statistic/field`, as in `train/missing/user`."""
-    sketches: dict[str, np.ndarray] = field(default_factory=dict)
+    sketches: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def add_rows(
         self,
@@ -30,16 +30,17 @@ class Tally:
         ids: Mapping[str, np.ndarray],
         chosen: np.ndarray,
     ) -> None:
-        for item in encoder.fields:
-            if (held := examples.values.get(item.name)) is None:
+        fields = encoder.fields if split == "train" else encoder.served_fields
+        for field in fields:
+            if field.crosses:
                 continue
-            if item.feature.train_only and split != "train":
-                continue
-            found = marks(item, held, ids.get(item.name), chosen)
-            if isinstance(held, Keys) and item.hash_size and split == "train":
-                self._merge_sketch(item.name, sketch(held.keys * found["ids"]))
-            for what, mask in found.items():
-                self.counts[f"{split}/{what}/{item.name}"] += int(np.count_nonzero(mask))
+            field_encoder, parsed = encoder.by_field[field.name], examples.values[field.name]
+            marks = field_encoder.marks(parsed, ids.get(field.name), chosen)
+            if field.hash_size and split == "train":
+                chosen_keys = np.where(parsed.by_id(chosen), field_encoder.keys(parsed), 0)
+                self._merge_sketch(field.name, sketch(chosen_keys))
+            for statistic, count in marks.counts().items():
+                self.counts[f"{split}/{statistic}/{field.name}"] += count
 
     def add(self, stored: Mapping[str, Any]) -> None:
         self.counts.update(stored["counts"])
@@ -53,37 +54,31 @@ class Tally:
         }
 
     def fields(self, encoder: Encoder, rows: Mapping[str, int]) -> dict[str, dict[str, Any]]:
-        """Statistics per field. The out-of-vocabulary rate uses held-out rows, if there are any."""
-        held_out = [split for split in rows if split not in ("train", *AS_BEFORE)] or ["train"]
-        described = {}
-        for item in encoder.fields:
-            size = encoder.layout.tables.get(item.table or "")
-            facts: dict[str, Any] = {"kind": item.feature.kind, "table_rows": size}
-            if item.feature.kind != "cross":
-                facts["missing"] = self.counts[f"train/missing/{item.name}"] / rows["train"]
-            if item.counted and size:
-                unseen, ids = (
-                    sum(self.counts[f"{split}/{what}/{item.name}"] for split in held_out)
-                    for what in ("unseen", "ids")
-                )
-                facts |= {
-                    "values": len(encoder.vocabulary(item).keys),
-                    "unseen": unseen / max(ids, 1),
-                }
-            elif item.name in self.sketches and size:
-                values = distinct(self.sketches[item.name])
-                facts |= {
-                    "values": values,
-                    "collisions": -math.expm1(-max(values - 1, 0) / (size - 1)),
-                }
-            if item.feature.max_length or item.target:
-                facts["cut_rows"] = sum(
-                    self.counts[f"{s}/cut/{item.name}"] for s in rows.keys() - AS_BEFORE
-                )
-            if item.target:
-                facts["mean_length"] = self.counts[f"train/ids/{item.name}"] / rows["train"]
-            described[item.name] = facts
-        return described
+        """Statistics per field. `rows` has the size of each split."""
+        return {field.name: self._facts(field, encoder, rows) for field in encoder.fields}
+
+    def _facts(self, field: Field, encoder: Encoder, rows: Mapping[str, int]) -> dict[str, Any]:
+        def total(statistic: str, splits: Iterable[str]) -> int:
+            return sum(self.counts[f"{split}/{statistic}/{field.name}"] for split in splits)
+
+        splits = [split for split in rows if split not in AS_BEFORE]
+        size = encoder.layout.tables[field.table] if field.table else None
+        facts: dict[str, Any] = {"kind": field.feature.kind, "table_rows": size}
+        if not field.crosses:
+            facts["missing"] = total("missing", ["train"]) / rows["train"]
+        if field.counted:
+            # Training rows made the vocabulary, so held-out rows tell better what is unseen.
+            held_out = [split for split in splits if split != "train"] or ["train"]
+            facts["values"] = len(encoder.vocabulary(field).keys)
+            facts["unseen"] = total("unseen", held_out) / max(total("ids", held_out), 1)
+        elif field.hash_size and field.name in self.sketches:
+            facts["values"] = distinct(self.sketches[field.name])
+            facts["collisions"] = -math.expm1(-max(facts["values"] - 1, 0) / (field.hash_size - 1))
+        if field.max_length:
+            facts["cut_rows"] = total("cut", splits)
+        if field.target:
+            facts["mean_length"] = total("ids", ["train"]) / rows["train"]
+        return facts
 
     def _merge_sketch(self, name: str, registers: np.ndarray) -> None:
         self.sketches[name] = np.maximum(self.sketches.get(name, registers), registers)

@@ -19,7 +19,12 @@ BLOCK_ROWS = 2048
 """Rows that go through the head at a time, so that its activations stay in the CPU cache."""
 BLOCK_IDS = 2**16
 """About the most ids of bags and histories in a block. Each becomes an embedding in memory."""
-NetworkInputs = tuple[Tensor, dict[str, Tensor], list[Positions]]
+
+
+class NetworkInputs(NamedTuple):
+    dense: Tensor
+    groups: dict[str, Tensor]
+    positions: list[Positions]
 
 
 class Embedded(NamedTuple):
@@ -46,7 +51,8 @@ class Block(NamedTuple):
 
 class BlockReader:
     def __init__(self, bundle: Bundle) -> None:
-        self._layout, self._tables = bundle.encoder.layout, bundle.tables
+        self._layout = bundle.encoder.layout
+        self._tables = bundle.tables
         histories = self._layout.histories if bundle.network.inputs.pads else ()
         self._padded_ids = sum(history.max_length * len(history.lookups) for history in histories)
         """A head that reads whole histories gets each row's padded to its `max_length`."""
@@ -62,15 +68,16 @@ class BlockReader:
             }
             dense = dense_features(dense_columns, layout, rows.stop - rows.start)
             sequences, positions = self.histories(embedded)
-            yield torch.from_numpy(dense), groups | sequences, positions
+            yield NetworkInputs(torch.from_numpy(dense), groups | sequences, positions)
 
     def blocks(self, encoded: EncodedRows) -> Iterator[Block]:
         """A shared lookup is looked up and pooled once, for all the blocks."""
         size, columns = encoded
-        lookups = [i for i in self._layout.served if f"id{i}" in columns]
-        dense = [name for name in columns if name.startswith(("x", "vector"))]
+        names = self._layout.lookup_columns
+        lookups = [i for i in self._layout.served if names[i].ids in columns]
+        dense = [name for name in self._layout.dense_columns if name in columns]
         shared_names = {name for name, column in columns.items() if len(column) < size}
-        shared = {i: self._embedded(i, columns) for i in lookups if f"id{i}" in shared_names}
+        shared = {i: self._embedded(i, columns) for i in lookups if names[i].ids in shared_names}
         for rows in _slices(self._ids_per_row(encoded)):
             count = rows.stop - rows.start
             block = {name: columns[name][rows] for name in columns.keys() - shared_names}
@@ -86,7 +93,8 @@ class BlockReader:
         self, embedded: Mapping[int, Embedded]
     ) -> tuple[dict[str, Tensor], list[Positions]]:
         """The group of each sequence, and the positions of each history."""
-        groups, positions = dict[str, Tensor](), list[Positions]()
+        groups: dict[str, Tensor] = {}
+        positions: list[Positions] = []
         for history in self._layout.histories:
             groups |= {self._layout.lookups[i].group: embedded[i].vectors for i in history.lookups}
             vectors, lengths = embedded[history.lookups[0]]
@@ -97,7 +105,7 @@ class BlockReader:
     def _ids_per_row(self, encoded: EncodedRows) -> np.ndarray:
         ids = np.full(encoded.size, self._padded_ids)
         for i, lookup in self._layout.served.items():
-            column = encoded.columns.get(f"id{i}")
+            column = encoded.columns.get(self._layout.lookup_columns[i].ids)
             if column is None or not lookup.is_bag:
                 continue
             # Each candidate attends to a shared history anew, but a shared bag is already pooled.
@@ -108,7 +116,9 @@ class BlockReader:
     def _embedded(self, i: int, columns: Mapping[str, pa.Array]) -> Embedded:
         lookup = self._layout.lookups[i]
         table = self._tables[lookup.table]
-        ids = _lookup_ids(columns[f"id{i}"], columns.get(f"value{i}"), lookup.is_bag)
+        names = self._layout.lookup_columns[i]
+        values = columns[names.values] if names.values else None
+        ids = _lookup_ids(columns[names.ids], values, lookup.is_bag)
         if lookup.is_sequence:
             return Embedded(table_rows(table, ids.ids), ids.lengths)
         return Embedded(pooled(table, *ids))

@@ -4,18 +4,24 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ctrdist.config.features import Field
-from ctrdist.features.cells import Keys
 from ctrdist.features.encoder import Encoder, Values
-from ctrdist.features.shares import Shares, marks
+from ctrdist.features.shares import Shares
 from ctrdist.formats.parse import Raw
 
 TOLERANCE = 0.1
 """How far a share may be from the validation split's, beyond what chance explains."""
 _lock = threading.Lock()
+
+
+class _Measure(NamedTuple):
+    field: str
+    statistic: str
+    """`rows`, or the name of one of the `Marks`."""
 
 
 @dataclass
@@ -34,27 +40,29 @@ class Drift:
     def __init__(self, expected: Mapping[str, Shares]) -> None:
         self.expected = dict(expected)
         """Each field's shares in the validation split. Empty if the bundle doesn't have them."""
-        self._counts = Counter[tuple[str, str]]()
-        self._examples: dict[tuple[str, str], str] = {}
+        self._counts = Counter[_Measure]()
+        self._examples: dict[_Measure, str] = {}
         self._stacked: _StackedCounts | None = None
 
     def count(
         self, encoder: Encoder, raw: Raw, values: Values, ids: Mapping[str, np.ndarray]
     ) -> None:
-        counts, rows = Counter[tuple[str, str]](), int(np.count_nonzero(raw.good))
-        for field in encoder.fields:
-            if (held := values.get(field.name)) is None or field.feature.train_only:
+        counts = Counter[_Measure]()
+        rows = int(np.count_nonzero(raw.good))
+        for field in encoder.served_fields:
+            if field.crosses:
                 continue
-            counts[field.name, "rows"] = rows
-            for what, mask in marks(field, held, ids.get(field.name), raw.good).items():
-                key = field.name, what
-                counts[key] = int(np.count_nonzero(mask))
-                if counts[key] and what in ("missing", "unseen") and key not in self._examples:
-                    row = int(mask.argmax())
-                    if what == "unseen" and isinstance(held, Keys) and held.rows is not None:
-                        row = held.rows[row]
-                    shown = raw.shown(field.column, row)[:60]
-                    self._examples[key] = f"{shown!r} in {raw.place(row)}"
+            parsed = values[field.name]
+            marks = encoder.by_field[field.name].marks(parsed, ids.get(field.name), raw.good)
+            field_counts = marks.counts() | {"rows": rows}
+            for statistic, count in field_counts.items():
+                counts[_Measure(field.name, statistic)] = count
+            if field_counts["missing"]:
+                self._note_example(field, "missing", raw, int(marks.missing.argmax()))
+            if marks.unseen is not None and field_counts["unseen"]:
+                place = int(marks.unseen.argmax())
+                row = place if parsed.rows is None else parsed.rows[place]
+                self._note_example(field, "unseen", raw, row)
         with _lock:
             self._counts.update(counts)
 
@@ -75,19 +83,10 @@ class Drift:
             firsts = np.nonzero(np.logical_and(counts, self._stacked.counts == 0))
             self._stacked.counts += counts
             self._stacked.rows += missing.shape[1]
-            for kind, i in zip(*firsts, strict=True):
-                shown = example(fields[i].column, int(masks[kind, i].argmax()))
-                self._examples.setdefault((fields[i].name, ("missing", "unseen")[kind]), shown)
-
-    def _unstack(self) -> None:
-        """Call this with the lock held, before reading `_counts`."""
-        own, self._stacked = self._stacked, None
-        if own is None:
-            return
-        for field, missing, unseen in zip(own.fields, *own.counts.tolist(), strict=True):
-            counts = {"rows": own.rows, "missing": missing}
-            counts |= {"ids": own.rows, "unseen": unseen} if field.counted else {}
-            self._counts.update({(field.name, what): count for what, count in counts.items()})
+            for mask, i in zip(*firsts, strict=True):
+                measure = _Measure(fields[i].name, "unseen" if mask else "missing")
+                shown = example(fields[i].column, int(masks[mask, i].argmax()))
+                self._examples.setdefault(measure, shown)
 
     def add(self, other: "Drift", times: int = 1) -> None:
         with _lock:
@@ -100,31 +99,50 @@ class Drift:
         with _lock:
             self._unstack()
             counts = self._counts.copy()
-        found = {}
-        for (field, what), rows in counts.items():
-            if what == "rows" and rows:
-                unseen = counts[field, "unseen"] / max(counts[field, "ids"], 1)
-                has_vocabulary = (field, "unseen") in counts
-                missing = counts[field, "missing"] / rows
-                found[field] = Shares(rows, missing, unseen if has_vocabulary else None)
-        return found
+        shares = {}
+        for (field, statistic), rows in counts.items():
+            if statistic != "rows" or not rows:
+                continue
+            unseen = None
+            if _Measure(field, "unseen") in counts:  # the field has a vocabulary
+                unseen = counts[_Measure(field, "unseen")] / max(counts[_Measure(field, "ids")], 1)
+            shares[field] = Shares(rows, counts[_Measure(field, "missing")] / rows, unseen)
+        return shares
 
     def warnings(self) -> list[str]:
         """A sentence for each share that is far from the validation split's."""
-        found = []
+        sentences = []
         for field, now in self.shares().items():
-            if not (then := self.expected.get(field)):
+            then = self.expected.get(field)
+            if not then:
                 continue
             # A share of n rows has a standard deviation of at most 0.5 / √n. This allows three.
             margin = TOLERANCE + 1.5 * (1 / now.rows + 1 / then.rows) ** 0.5
             if abs(now.missing - then.missing) > margin:
                 text = f"{field!r} is missing in {now.missing:.0%} of these rows"
-                found.append(self._sentence(text, then.missing, (field, "missing")))
+                sentences.append(self._sentence(text, then.missing, _Measure(field, "missing")))
             if now.unseen and now.unseen - (then.unseen or 0) > margin:
                 text = f"{now.unseen:.0%} of the values of {field!r} are unseen (out of vocabulary)"
-                found.append(self._sentence(text, then.unseen or 0, (field, "unseen")))
-        return found
+                sentences.append(self._sentence(text, then.unseen or 0, _Measure(field, "unseen")))
+        return sentences
 
-    def _sentence(self, text: str, expected: float, key: tuple[str, str]) -> str:
-        example = f"; for example {self._examples[key]}" if key in self._examples else ""
+    def _note_example(self, field: Field, statistic: str, raw: Raw, row: int) -> None:
+        measure = _Measure(field.name, statistic)
+        if measure not in self._examples:
+            self._examples[measure] = f"{raw.shown(field.column, row)[:60]!r} in {raw.place(row)}"
+
+    def _unstack(self) -> None:
+        """Call this with the lock held, before reading `_counts`."""
+        stacked = self._stacked
+        if stacked is None:
+            return
+        self._stacked = None
+        for field, missing, unseen in zip(stacked.fields, *stacked.counts.tolist(), strict=True):
+            counts = {"rows": stacked.rows, "missing": missing}
+            if field.counted:
+                counts |= {"ids": stacked.rows, "unseen": unseen}
+            self._counts.update({_Measure(field.name, name): n for name, n in counts.items()})
+
+    def _sentence(self, text: str, expected: float, measure: _Measure) -> str:
+        example = f"; for example {self._examples[measure]}" if measure in self._examples else ""
         return f"{text}, against {expected:.0%} in validation{example}"

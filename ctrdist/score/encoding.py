@@ -17,7 +17,8 @@ from ctrdist.formats.parse import parse
 from ctrdist.score.drift import Drift
 from ctrdist.suggest.reading import chunks_to_score
 
-_COPIES_PER_BYTE, _FREE_COPIES = 16, 2**24
+_COPIES_PER_BYTE = 16
+_FREE_COPIES = 2**24
 """How many bytes of shared cells may be copied to the rows: for each of their own, and besides."""
 
 
@@ -29,9 +30,9 @@ class EncodedRows(NamedTuple):
 
 def optional_columns(encoder: Encoder) -> frozenset[str]:
     """The columns that only added features read. A client of the earlier model lacks them."""
-    earlier = [field for field in encoder.fields if not field.feature.added]
-    needed = encoder.only([field for field in earlier if not field.feature.train_only]).columns
-    return frozenset(encoder.columns).difference(needed)
+    earlier = [field for field in encoder.served_fields if not field.feature.added]
+    needed = {column for field in earlier for column in field.raw_columns}
+    return frozenset(encoder.columns) - needed
 
 
 class SplitEncoder:
@@ -41,10 +42,11 @@ class SplitEncoder:
         self, encoder: Encoder, fields: Sequence[Field], shared: Mapping[str, Any]
     ) -> None:
         """`shared` is by the model's own spelling of each column."""
-        self._encoder, self._shared = encoder, shared
-        self._crosses = [field for field in fields if field.feature.kind == "cross"]
-        read = [field for field in fields if field.feature.kind != "cross"]
-        once = {f.name for f in read if shared.keys() >= set(encoder.only([f]).columns)}
+        self._encoder = encoder
+        self._shared = shared
+        self._crosses = [field for field in fields if field.crosses]
+        read = [field for field in fields if not field.crosses]
+        once = {field.name for field in read if shared.keys() >= set(field.raw_columns)}
         for history in side_by_side(read):  # its sequences are aligned with each other
             names = {field.name for field in history}
             if not names <= once:
@@ -85,7 +87,8 @@ class SplitEncoder:
         names = [column for column in self._each.columns if column in self._shared]
         if not names:
             return chunk
-        table, row = chunk.content, self._shared_row(names).content
+        table = chunk.content
+        row = self._shared_row(names).content
         assert isinstance(table, pa.Table) and isinstance(row, pa.Table)
         if row.nbytes * len(table) > _FREE_COPIES + _COPIES_PER_BYTE * table.nbytes:
             raise JobError(
@@ -106,25 +109,12 @@ class SplitEncoder:
         ids = part.ids(values)
         drift.count(part, raw, values, ids)
         table = part.table(values, ids, len(raw.lines))
-        names = _names_in_layout(part)
-        return {names[name]: table[name].chunk(0) for name in table.column_names}, ids
+        return {name: table[name].chunk(0) for name in table.column_names}, ids
 
     def _cross(self, ids: Mapping[str, np.ndarray], size: int) -> dict[str, pa.Array]:
-        lookups = {lookup.field: i for i, lookup in enumerate(self._encoder.layout.lookups)}
         columns = {}
         for cross in self._crosses:
-            parts = {name: np.resize(ids[name], size) for name in cross.feature.columns or ()}
-            columns[f"id{lookups[cross.name]}"] = pa.array(self._encoder.crossed_ids(cross, parts))
+            parts = {field.name: np.resize(ids[field.name], size) for field in cross.crosses}
+            (lookup,) = self._encoder.layout.field_columns[cross.name].lookups
+            columns[lookup.ids] = pa.array(self._encoder.crossed_ids(cross, parts))
         return columns
-
-
-def _names_in_layout(part: Encoder) -> dict[str, str]:
-    """A part's table numbers its columns from 0. This gives their names among all the fields."""
-    layout, fields = part.layout, {field.name for field in part.fields}
-    lookups = [lookup.field for lookup in layout.lookups]
-    owners = {"id": lookups, "value": lookups, "x": layout.numbers, "vector": layout.vectors}
-    names: dict[str, str] = {}
-    for prefix, owner_fields in owners.items():
-        places = [place for place, name in enumerate(owner_fields) if name in fields]
-        names |= {f"{prefix}{k}": f"{prefix}{place}" for k, place in enumerate(places)}
-    return names

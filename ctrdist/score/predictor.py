@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ctrdist import storage
+from ctrdist.config.features import Field
 from ctrdist.errors import JobError, suggestion
 from ctrdist.export.read import Bundle, open_bundle
 from ctrdist.features import cells
@@ -26,6 +27,7 @@ from ctrdist.formats.frames import IN_MEMORY, Rows, as_array, column_names, path
 from ctrdist.formats.parse import Raw, parse
 from ctrdist.formats.records import cells_of
 from ctrdist.model.pooling import table_rows
+from ctrdist.model.positions import Positions
 from ctrdist.score.blocks import BlockReader, NetworkInputs
 from ctrdist.score.drift import Drift
 from ctrdist.score.encoding import EncodedRows, SplitEncoder, optional_columns
@@ -55,9 +57,13 @@ class Predictor:
         """Without `verify`, the files' sizes are checked but not their checksums."""
         if not isinstance(bundle, Bundle):
             bundle = open_bundle(storage.absolute(bundle), verify)
-        self.manifest, self.job = bundle.manifest, bundle.manifest.job
-        self.encoder, self.network, self.shards = bundle.encoder, bundle.network, bundle.tables
-        self._bundle, self._blocks = bundle, BlockReader(bundle)
+        self.manifest = bundle.manifest
+        self.job = bundle.manifest.job
+        self.encoder = bundle.encoder
+        self.network = bundle.network
+        self.shards = bundle.tables
+        self._bundle = bundle
+        self._blocks = BlockReader(bundle)
         self._optional = optional_columns(self.encoder)
         self.drift = Drift(self.manifest.shares)
         """Counts the missing and unseen values in all rows that this predictor has encoded."""
@@ -76,7 +82,9 @@ class Predictor:
         self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
     ) -> Iterator[Tensor]:
         """`predict`'s work, as [rows, tasks] for each block of rows. A caller may stop early."""
-        if not isinstance(shared := {} if shared is None else shared, Mapping):
+        if shared is None:
+            shared = {}
+        if not isinstance(shared, Mapping):
             raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
         for inputs in self._inputs(rows, shared, drift or self.drift):
             yield self._forward(*inputs)
@@ -89,37 +97,30 @@ class Predictor:
 
         For a field that holds lists, each value is one id.
         """
-        fields = {f.name: f for f in self.encoder.fields if f.feature.kind != "cross"}
-        if not (found := fields.get(field)):
-            raise JobError(f"the model has no field {field!r}; {suggestion(field, fields)}")
-        if found.feature.train_only or found.feature.kind == "vector":
-            raise JobError(f"{field!r} is a vector or `train_only`, so it has no embedding table")
-        if found.is_number and found.feature.added:
-            raise JobError(f"the number {field!r} was added by an update, so it has no embedding")
-        if not self.network.dim:
-            raise JobError("this model has first-order weights only, and no vectors")
+        encoders = {name: e for name, e in self.encoder.by_field.items() if not e.field.crosses}
+        if field not in encoders:
+            raise JobError(f"the model has no field {field!r}; {suggestion(field, encoders)}")
+        encoder = encoders[field]
+        self._check_has_embedding(encoder.field)
         table = pa.table({field: as_array([values] if np.isscalar(values) else values, field)})
-        column = cells.cells(raw := parse(Chunk(IN_MEMORY, table), [field], ""), field)
-        missing, numeric = self.encoder.markers[field], found.feature.kind == "numeric"
-        held = (
-            cells.numbers(column, missing)
-            if numeric
-            else cells.keys(column, missing, found.counted)
-        )
+        raw = parse(Chunk(IN_MEMORY, table), [field], "")
+        parsed = encoder.read_cells(cells.cells(raw, field))
         raw.refuse_bad_rows()
-        if isinstance(held, np.ndarray) and not found.table:
-            row = self.network.numeric_rows[self.encoder.layout.numbers.index(field)]
-            rows = np.outer(self.encoder.scaled(found, held), row.detach().numpy())
+        if encoder.field.table:
+            rows = self.table_rows(encoder.field.table, encoder.ids(parsed))
         else:
-            rows = self.table_rows(str(found.table), self.encoder.field_ids(found, held))
-        return rows[:, : (found.target or found).feature.dim or self.network.dim]
+            row = self.network.numeric_rows[self.encoder.layout.numbers.index(field)]
+            rows = np.outer(encoder.dense(parsed), row.detach().numpy())
+        dim = (encoder.field.target or encoder.field).feature.dim
+        return rows[:, : dim or self.network.dim]
 
     def encode(self, rows: Rows) -> pa.Table:
         return pa.concat_tables(self._encoded(rows, self.drift))
 
     def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
         """Encodes parsed rows, and counts their missing and unseen values in `drift`."""
-        drift.count(self.encoder, raw, values, ids := self.encoder.ids(values))
+        ids = self.encoder.ids(values)
+        drift.count(self.encoder, raw, values, ids)
         return self.encoder.table(values, ids, len(raw.lines))
 
     def scores(self, encoded: pa.Table) -> Scores:
@@ -136,6 +137,15 @@ class Predictor:
     def table_rows(self, table: str, ids: np.ndarray) -> np.ndarray:
         """[ids] → [ids, width]"""
         return table_rows(self.shards[table], torch.tensor(ids)).numpy()
+
+    def _check_has_embedding(self, field: Field) -> None:
+        name = field.name
+        if field.feature.train_only or field.is_vector:
+            raise JobError(f"{name!r} is a vector or `train_only`, so it has no embedding table")
+        if field.is_number and field.feature.added:
+            raise JobError(f"the number {name!r} was added by an update, so it has no embedding")
+        if not self.network.dim:
+            raise JobError("this model has first-order weights only, and no vectors")
 
     def _inputs(
         self, rows: Rows, shared: Mapping[str, Any], drift: Drift
@@ -162,10 +172,10 @@ class Predictor:
         columns = self.encoder.columns
         shared = cells_of(shared, columns, optional=set(columns), place="`shared`")
         in_rows = set(map(fold, column_names(rows)))
-        if twice := [name for name in shared if fold(name) in in_rows]:
+        twice = [name for name in shared if fold(name) in in_rows]
+        if twice:
             raise JobError(f"the column {twice[0]!r} is both in `shared` and in the rows")
-        served = [field for field in self.encoder.fields if not field.feature.train_only]
-        encoder = SplitEncoder(self.encoder, served, shared)
+        encoder = SplitEncoder(self.encoder, self.encoder.served_fields, shared)
         if not encoder.row_columns:
             raise JobError("`shared` has every column that the model reads; leave one to the rows")
         chunks = chunks_to_score(rows, self.job.data, encoder.row_columns, self._optional)
@@ -186,10 +196,12 @@ class Predictor:
         parts = list(blocks) or [torch.zeros(0, len(self.network.tasks))]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _forward(self, dense: Tensor, *looked_up: Any) -> Tensor:
+    def _forward(
+        self, dense: Tensor, groups: dict[str, Tensor], positions: list[Positions]
+    ) -> Tensor:
         linear_mode = _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext()
         with torch.inference_mode(), linear_mode:
-            return self.network(dense, *looked_up)
+            return self.network(dense, groups, positions)
 
     @functools.cached_property
     def _requests(self) -> RequestReader:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,10 +35,14 @@ class Scoring:
     def __init__(self, bundle: str, patterns: Sequence[str], out: str, keep: Sequence[str]) -> None:
         if not out.endswith((".csv", ".parquet")):
             raise JobError(f"{out}: the output's name must end in .csv or .parquet")
-        self.bundle, self.manifest = bundle, read_manifest(bundle)
-        for name in set(keep).intersection(self.manifest.job.score_names):
-            raise JobError(f"--keep: the output has a column {name!r} of its own")
-        self.files, self.out, self.keep = find_files(patterns), out, list(dict.fromkeys(keep))
+        self.bundle = bundle
+        self.manifest = read_manifest(bundle)
+        taken = [name for name in keep if name in self.manifest.job.score_names]
+        if taken:
+            raise JobError(f"--keep: the output has a column {taken[0]!r} of its own")
+        self.files = find_files(patterns)
+        self.out = out
+        self.keep = list(dict.fromkeys(keep))
         outputs.check_file(out, self.files, "a file of scores", _holds_scores)
         self.data = self.manifest.job.data.for_scoring()
         encoder = Encoder(self.manifest.job, {})
@@ -55,7 +60,8 @@ class Scoring:
             return _write(file, tables, empty, self.out.endswith(".csv"))
 
     def _here(self) -> Iterator[pa.Table]:
-        predictor, spans = Predictor(self.bundle), (Span(*item) for item in enumerate(self.files))
+        predictor = Predictor(self.bundle)
+        spans = (Span(number, file) for number, file in enumerate(self.files))
         read = chunks_of(spans, self.data, self.wanted)
         for encoded, kept in ahead(functools.partial(self._encode, predictor, self.drift), read):
             yield _scored(predictor, encoded, kept)
@@ -91,15 +97,18 @@ class Scoring:
 
 def _decoded(column: pa.Array) -> pa.Array:
     """Keeps the type, unless it is an encoding or null, which may differ from file to file."""
-    kinds = pa.types.is_dictionary, pa.types.is_null
-    return plain(column) if any(is_kind(column.type) for is_kind in kinds) else column
+    if pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
+        return plain(column)
+    return column
 
 
 def _holds_scores(source: storage.Source) -> bool:
     if format_of(source) == "parquet":
-        schema = source.parquet().schema_arrow  # pandas and Spark leave metadata
-        last = [f for f in list(schema)[-1:] if re.fullmatch(r"score(_[\w-]+)?", f.name)]
-        return bool(last) and last[0].type == pa.float32() and not schema.metadata
+        schema = source.parquet().schema_arrow
+        if schema.metadata or not schema.names:  # pandas and Spark leave metadata
+            return False
+        is_score = re.fullmatch(r"score(_[\w-]+)?", schema.names[-1])
+        return bool(is_score) and schema.types[-1] == pa.float32()
     return bool(re.match(rb'("(?:[^"]|"")*",)*"score(_[^"]+)?"\n', source.read_at(2**20, 0)))
 
 
@@ -115,19 +124,26 @@ def _scored(predictor: Predictor, encoded: pa.Table, kept: dict[str, pa.Array]) 
     return pa.table(kept | dict(zip(predictor.job.score_names, columns, strict=True)))
 
 
-def _write(file: BinaryIO, tables: Iterable[pa.Table], empty: pa.Schema, text: bool) -> int:
-    rows, schema = 0, None
+def _write(file: BinaryIO, tables: Iterable[pa.Table], empty: pa.Schema, as_csv: bool) -> int:
+    """The file has the first table's schema, or if there is none the `empty` one."""
+    tables = iter(tables)
+    first = next(tables, empty.empty_table())
+    writer_class = csv.CSVWriter if as_csv else pq.ParquetWriter
+    rows = 0
+    schema = None
     with contextlib.ExitStack() as stack:
-        for table in map(_escape_formulas, tables) if text else tables:
+        for table in itertools.chain([first], tables):
+            if as_csv:
+                table = _escape_formulas(table)
             try:
                 if schema is None:
-                    schema, kind = table.schema, csv.CSVWriter if text else pq.ParquetWriter
-                    writer = stack.enter_context(kind(file, schema))
+                    schema = table.schema
+                    writer = stack.enter_context(writer_class(file, schema))
                 writer.write_table(table.cast(schema))
             except pa.ArrowException as error:
                 raise JobError(f"--keep: the output can't hold these columns: {error}") from None
             rows += len(table)
-    return rows if schema else _write(file, [empty.empty_table()], empty, text)
+    return rows
 
 
 def _escape_formulas(table: pa.Table) -> pa.Table:

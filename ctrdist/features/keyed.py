@@ -1,0 +1,90 @@
+"""What the kinds that read ids share: a vocabulary, or a hash, turns keys into table rows."""
+
+import functools
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import PositiveInt, model_validator
+
+from ctrdist.config.features import DimKey, Feature, Field, HashSize, MissingKey, TrainOnlyKey
+from ctrdist.config.section import Affects
+from ctrdist.features import cells
+from ctrdist.features.cells import Cells
+from ctrdist.features.field_encoder import FieldEncoder, Settings
+from ctrdist.features.hashing import hashed_ids
+from ctrdist.features.parsed import Keys, Marks
+from ctrdist.features.vocabulary import UNSEEN, Vocabulary
+
+
+class KeyedFeature(Feature):
+    """A feature of ids that has a table of its own, or shares one as an equal."""
+
+    missing: MissingKey = None
+    min_count: Annotated[PositiveInt, Affects.VOCABULARY] = 1
+    """Values seen fewer than N times in the training split get the out-of-vocabulary id."""
+    expire_after: Annotated[PositiveInt | None, Affects.VOCABULARY] = None
+    """`ctrdist update` forgets a value that has been absent from N updates in a row."""
+    hash_size: HashSize | tuple[HashSize, ...] | None = None
+    """Hash values into N rows instead of building a vocabulary. One size, or one per column."""
+    table: str | None = None
+    """The embedding table's name. Fields that name the same table share its ids and embeddings."""
+    dim: DimKey = None
+    train_only: TrainOnlyKey = False
+
+    @model_validator(mode="after")
+    def _has_a_size_for_each_column(self) -> Self:
+        column_count = len(self.columns) if self.columns else 1
+        if isinstance(self.hash_size, tuple) and len(self.hash_size) != column_count:
+            raise ValueError("`hash_size` must list one size for each column")
+        return self
+
+    def fields(self, name: str) -> list[Field]:
+        fields = []
+        for i, (field_name, column) in enumerate(self.field_columns(name)):
+            size = self.hash_size[i] if isinstance(self.hash_size, tuple) else self.hash_size
+            table = self.table or field_name
+            fields.append(Field(field_name, column, self, table, hash_size=size, counted=not size))
+        return fields
+
+    def sharing_terms(self, field: Field) -> tuple[object, ...]:
+        return field.hash_size, self.min_count, self.expire_after, self.dim, self.train_only
+
+    @property
+    def can_be_target(self) -> bool:
+        return not self.train_only
+
+
+class KeyEncoder(FieldEncoder[Settings, Keys]):
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Empty for a hashed field."""
+        return Vocabulary.of(self.state.fitted, str(self.field.table))
+
+    def read_cells(self, column: Cells) -> Keys:
+        return cells.keys(column, self.markers, self.field.counted)
+
+    def marks(self, parsed: Keys, ids: np.ndarray | None, chosen: np.ndarray) -> Marks:
+        marks = parsed.marks(chosen)
+        if not self.field.counted:
+            return marks
+        return marks._replace(unseen=parsed.by_id(chosen) & (ids == UNSEEN))
+
+    def keys(self, parsed: Keys) -> np.ndarray:
+        """Under `legacy: [spelling]`, a vocabulary may hold an id as it came."""
+        if parsed.as_given is None or not self.state.old_spelling:
+            return parsed.keys
+        is_known_as_given = self.vocabulary.ids(parsed.as_given) > UNSEEN
+        return np.where(is_known_as_given, parsed.as_given, parsed.keys)
+
+    @property
+    def sizing_key(self) -> str | None:
+        return "hash_size" if self.field.counted and not self.field.target else None
+
+    @property
+    def table_rows(self) -> int:
+        return self.field.hash_size or self.vocabulary.size
+
+    def ids(self, parsed: Keys) -> np.ndarray:
+        if self.field.hash_size:
+            return hashed_ids(parsed.keys, self.field.hash_size)
+        return self.vocabulary.ids(self.keys(parsed))

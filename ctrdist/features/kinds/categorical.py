@@ -1,0 +1,18 @@
+"""`kind: categorical`: one id in each cell."""
+
+from ctrdist.config.features import JobMarkers, Markers
+from ctrdist.features.keyed import KeyedFeature, KeyEncoder
+from ctrdist.features.stacks import StackedId, Stacks
+
+
+class Categorical(KeyedFeature):
+    def usual_markers(self, job: JobMarkers) -> Markers:
+        return job.ids
+
+    def encoder_class(self) -> type["CategoricalEncoder"]:
+        return CategoricalEncoder
+
+
+class CategoricalEncoder(KeyEncoder[Categorical]):
+    def join(self, stacks: Stacks) -> None:
+        stacks.ids.append(StackedId(self.field, self.markers, self.vocabulary))

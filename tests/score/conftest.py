@@ -1,0 +1,1 @@
+from tests.serve.conftest import ranker_bundle  # noqa: F401
