@@ -115,7 +115,7 @@ def _text_settings(given: Mapping[str, object]) -> Data:
 def _guess(name: str, sample: Sample) -> Guess:
     if name in sample.columns:
         return guess_feature(name, sample)
-    return Guess(why="two columns have this name" if name else "an index column without a name")
+    return Guess(why="two columns have this name" if name else "an index, or else it has no name")
 
 
 def _doubts(

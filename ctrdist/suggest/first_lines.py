@@ -43,10 +43,7 @@ def text_format(uri: str, head: bytes, data: Data) -> Format:
     foreign.refuse_by_signature(uri, head)
     if data.format in TABLE_FORMATS:
         raise JobError(f"{uri} is text, but the job's data.format is {data.format}")
-    first_line = next(_lines(head), b"")
-    if record_in(first_line) is not None:
-        return Format.JSONL
-    if data.format == Format.JSONL and first_line.startswith(b"{") and b"}" in head:
+    if _is_json_lines(head, data):
         return Format.JSONL
     if not data.columns:
         foreign.refuse_json_document(uri, head)
@@ -84,6 +81,15 @@ def _lines(head: bytes) -> Iterator[bytes]:
     """Those that aren't blank, without white space around them."""
     lines = (match[0].strip() for match in re.finditer(rb"[^\r\n]+", head))
     return filter(None, lines)
+
+
+def _is_json_lines(head: bytes, data: Data) -> bool:
+    """Lines of something else may stand among the objects. They are bad rows."""
+    lines = list(itertools.islice(_lines(head), _FIRST_ROWS))
+    is_object = [record_in(line) is not None for line in lines]
+    if data.format == Format.JSONL:
+        return any(is_object)
+    return any(is_object[:1]) or 2 * sum(is_object) > len(lines)
 
 
 def _sparse_format(head: bytes) -> Format | None:

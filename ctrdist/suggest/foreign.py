@@ -56,7 +56,7 @@ def refuse_by_signature(uri: str, head: bytes) -> None:
 
 
 def refuse_json_document(uri: str, head: bytes) -> None:
-    """For a file whose first line is no JSON object. JSON may also be the first cell of a row."""
+    """For a file that isn't JSON lines. JSON may also be the first cell of a row."""
     if _JSON_START.match(head) and not re.search(rb"[}\]]\t", head):
         raise _refusal(uri, "JSON that doesn't have one whole object on each line")
 

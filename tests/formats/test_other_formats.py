@@ -82,6 +82,12 @@ def test_a_bad_json_line_is_named_and_costs_only_itself(tmp_path, line):
     assert (raw.lines.tolist(), raw.columns["id"].to_pylist()) == ([1, 4], [5, 6])
 
 
+def test_a_comment_above_json_lines_doesnt_make_them_csv(tmp_path):
+    (tmp_path / "rows").write_text("// exported today\n" + '{"label": 1, "id": 5}\n' * 3)
+    with pytest.raises(JobError, match="line 1: '// exported today' is not one JSON object"):
+        draft(tmp_path / "rows", tmp_path)
+
+
 def test_a_json_key_that_first_comes_up_in_a_later_chunk_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "CHUNK_BYTES", 100)
     (tmp_path / "rows").write_text('{"label": 1}\n' * 50 + '{"label": 0, "late": "x"}\n')

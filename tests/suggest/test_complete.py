@@ -64,3 +64,11 @@ def test_the_jobs_keys_say_how_the_sample_is_read(tmp_path):
     data = {"encoding": "utf-16", "delimiter": "~", "columns": list(ROWS)}
     job, _ = completed(tmp_path, tmp_path / "text", data=data)
     assert job.features == completed(tmp_path)[0].features
+
+
+def test_a_run_that_began_without_answers_about_its_text_gets_none(tmp_path):
+    ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
+    assert completed(tmp_path, path)[0].data.delimiter == ","
+    (tmp_path / "job.yaml").write_text("data: {format: auto, delimiter: null}")
+    data = completed(tmp_path, path)[0].data
+    assert (data.format, data.delimiter, data.header) == ("auto", None, None)
