@@ -230,6 +230,8 @@ class Field:
     hash_size: int | None = None
     counted: bool = False
     """Whether its ids come from a vocabulary."""
+    respelled: bool = False
+    """Whether an id counts in its usual spelling. See `features.spelling`."""
     max_length: int | None = None
     """The most ids that are kept of a row."""
     second_column: str | None = None

@@ -12,7 +12,7 @@ from ctrdist.features.hashing import crossed_keys, hashed_ids, text_keys
 from ctrdist.features.layout import Layout
 from ctrdist.features.vocabulary import Vocabulary
 
-VERSION = 2
+VERSION = 3
 _TEXTS = "a", "7", " 7 ", "7.0", "-7.00", "07", "7.50", "True", "68fd1e64", "café", "点击", ""
 
 
@@ -44,7 +44,9 @@ def write_encoding(encoder: Encoder, folder: str) -> None:
         field_encoder = encoder.by_field[field.name]
         entry: dict[str, Any] = {"name": field.name, "kind": field.feature.kind}
         if not field.crosses:
-            entry |= {"column": field.column or None, "missing": field_encoder.markers}
+            entry["column"] = field.column or None
+            entry["added"] = field.feature.added
+            entry["missing"] = field_encoder.markers
         entry |= _input_of(field, encoder.layout, inputs)
         if field.hash_size:
             entry["hash_size"] = field.hash_size

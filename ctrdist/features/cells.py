@@ -24,6 +24,8 @@ from ctrdist.formats.parse import Raw
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "\\n")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 COMMA_NUMBER = r"^[+-]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)([eE][+-]?\d+)?$"
+_NOT_FINITE = r"^[+-]?(nan(\(\w*\))?|inf(inity)?)$"
+"""The words that Arrow's cast takes too. They must read the same whichever way a column goes."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ def _parsed(cells: Cells, missing: tuple[str, ...]) -> pa.Array:
     with contextlib.suppress(pa.ArrowInvalid):
         return array.cast(pa.float64())
     array = _booleans_as_digits(array)
-    wrong = pc.invert(pc.match_substring_regex(array, NUMBER)).fill_null(False)
+    wrong = pc.invert(pc.match_substring_regex(array, f"{NUMBER}|{_NOT_FINITE}")).fill_null(False)
     cells.reject(wrong.to_numpy(False), "is not a number, written as -1234.5")
     return pc.if_else(wrong, None, array).cast(pa.float64())
 

@@ -4,7 +4,7 @@ A kind must say how it reads cells. If its field has a table, it also gives `tab
 and otherwise `dense`. All the rest has a default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -23,6 +23,7 @@ Column = TypeVar("Column", bound=Parsed)
 Array: TypeAlias = np.ndarray | pa.Array
 Fitted = Mapping[str, np.ndarray]
 """What an encoder has learned from the training rows, by names such as `bounds/price`."""
+CellWriter = Callable[[object], object]
 
 
 class EncoderState(NamedTuple):
@@ -65,6 +66,11 @@ class FieldEncoder(Generic[Settings, Column]):
     def read_cells(self, column: Cells) -> Column:
         """For a field that holds lists of ids, each of these cells is one id."""
         raise NotImplementedError
+
+    def cell_writer(self) -> CellWriter | None:
+        """Needed if Arrow would change the meaning of a Python value that stands in a list beside
+        other types. It turns such a value into text, and leaves any other as it is."""
+        return None
 
     def marks(self, parsed: Column, ids: np.ndarray | None, chosen: np.ndarray) -> Marks:
         return parsed.marks(chosen)

@@ -41,21 +41,27 @@ def _append(arrays: Any, array: np.ndarray) -> None:
 
 @_kernel
 def key_ids(
-    keys: np.ndarray, as_given: np.ndarray, hash_sizes: np.ndarray, vocabularies: Any, rows: Any
+    keys: np.ndarray,
+    as_given: np.ndarray,
+    tries_as_given: np.ndarray,
+    hash_sizes: np.ndarray,
+    vocabularies: Any,
+    rows: Any,
 ) -> np.ndarray:
     """[fields, rows] → [fields, rows], as `KeyEncoder.ids`."""
     ids = np.empty(keys.shape, np.int32)
     for f in range(len(keys)):
+        first_tried = as_given[f] if tries_as_given[f] else keys[f]
         if hash_sizes[f]:
-            ids[f] = hashed_ids(as_given[f], hash_sizes[f])
+            ids[f] = hashed_ids(first_tried, hash_sizes[f])
             continue
         vocabulary, key_rows = vocabularies[f], rows[f]
-        for i in range(keys.shape[1]):
-            if i and as_given[f, i] == as_given[f, i - 1]:
+        for i, key in enumerate(first_tried):
+            if i and key == first_tried[i - 1]:
                 ids[f, i] = ids[f, i - 1]
                 continue
-            ids[f, i] = _row(as_given[f, i], vocabulary, key_rows)
-            if ids[f, i] == UNSEEN and keys[f, i] != as_given[f, i]:
+            ids[f, i] = _row(key, vocabulary, key_rows)
+            if ids[f, i] == UNSEEN and keys[f, i] != key:
                 ids[f, i] = _row(keys[f, i], vocabulary, key_rows)
     return ids
 
@@ -82,11 +88,13 @@ def _count_up_to(ordered: np.ndarray, value: Any) -> int:
 
 
 @_kernel
-def bucket_ids(x: np.ndarray, bounds: Any, snaps: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The ids of the first `len(snaps)` fields of `x`, and whether any needs `buckets.snapped`."""
+def bucket_ids(x: np.ndarray, bounds: Any, snaps: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The ids of the first `len(snaps)` fields of `x`, and the fields whose ids may be wrong,
+    because they need `buckets.snapped`."""
     ids = np.zeros((len(snaps), x.shape[1]), np.int32)
-    near = False
+    unsure = []
     for f in range(len(snaps)):
+        near = False
         edges = bounds[f]
         for i, value in enumerate(x[f]):
             if i and value == x[f, i - 1]:
@@ -95,9 +103,11 @@ def bucket_ids(x: np.ndarray, bounds: Any, snaps: np.ndarray) -> tuple[np.ndarra
                 above = _count_up_to(edges, value)
                 ids[f, i] = 1 + above
                 if snaps[f]:
-                    for j in range(max(above - 1, 0), min(above + 1, len(edges))):
+                    for j in range(max(above - 2, 0), min(above + 1, len(edges))):
                         near |= edges[j] != value and np.float32(edges[j]) == np.float32(value)
-    return ids, near
+        if near:
+            unsure.append(f)
+    return ids, unsure
 
 
 @_kernel

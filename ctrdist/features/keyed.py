@@ -1,7 +1,9 @@
 """What the kinds that read ids share: a vocabulary, or a hash, turns keys into table rows."""
 
+import dataclasses
 import functools
-from typing import Annotated, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import PositiveInt, model_validator
@@ -26,6 +28,8 @@ class KeyedFeature(Feature):
     """`ctrdist update` forgets a value that has been absent from N updates in a row."""
     hash_size: HashSize | tuple[HashSize, ...] | None = None
     """Hash values into N rows instead of building a vocabulary. One size, or one per column."""
+    hash_spelling: Literal["usual"] | None = "usual"
+    """`usual` hashes a time, UUID or float alike from any file type; null, as it is written."""
     table: str | None = None
     """The embedding table's name. Fields that name the same table share its ids and embeddings."""
     dim: DimKey = None
@@ -46,6 +50,16 @@ class KeyedFeature(Feature):
             fields.append(Field(field_name, column, self, table, hash_size=size, counted=not size))
         return fields
 
+    def linked(self, field: Field, fields: Sequence[Field]) -> Field:
+        """A table's first field decides the spelling, also for one that an update adds to it."""
+        first = next(other.feature for other in fields if other.table == field.table)
+        hashes_usual = isinstance(first, KeyedFeature) and first.hash_spelling == "usual"
+        return dataclasses.replace(field, respelled=field.counted or hashes_usual)
+
+    def unused_keys(self) -> set[str]:
+        unused = super().unused_keys()
+        return unused if self.hash_size else unused | {"hash_spelling"}
+
     def sharing_terms(self, field: Field) -> tuple[object, ...]:
         return field.hash_size, self.min_count, self.expire_after, self.dim, self.train_only
 
@@ -61,7 +75,7 @@ class KeyEncoder(FieldEncoder[Settings, Keys]):
         return Vocabulary.of(self.state.fitted, str(self.field.table))
 
     def read_cells(self, column: Cells) -> Keys:
-        return cells.keys(column, self.markers, self.field.counted)
+        return cells.keys(column, self.markers, self.field.respelled)
 
     def marks(self, parsed: Keys, ids: np.ndarray | None, chosen: np.ndarray) -> Marks:
         marks = parsed.marks(chosen)
@@ -88,3 +102,6 @@ class KeyEncoder(FieldEncoder[Settings, Keys]):
         if self.field.hash_size:
             return hashed_ids(parsed.keys, self.field.hash_size)
         return self.vocabulary.ids(self.keys(parsed))
+
+    def recipe(self) -> dict[str, Any]:
+        return {"respelled": self.field.respelled, "old_spelling": self.state.old_spelling}

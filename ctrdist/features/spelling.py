@@ -1,7 +1,7 @@
 """One spelling for the ids that tools print in several ways: UUIDs, times and floats.
 
-A vocabulary holds the key of this spelling. A hashed field uses each id as it comes, because a
-hash can never change.
+A vocabulary holds the key of this spelling, and a hashed field hashes it. Stored models rest on
+these rules, so their results must never change.
 """
 
 import decimal
@@ -10,10 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrdist.formats.arrays import with_uuids_as_text
+from ctrdist.base.compiled import compiled
+from ctrdist.formats.arrays import text_buffers, with_uuids_as_text
 
-_DATE, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d"
-_FRACTION, _ZONE = r"(?:\.0+|(\.\d*[1-9])0*)?", r"(?:Z|\+00:?00|([+-]\d\d):?(\d\d))?"
+_COLON, _PLUS, _MINUS, _POINT, _E, _ZERO, _NINE = b":+-.e09"
+_LONG_FLOAT = 15
+"""A float with more characters than this may be a float32 that was widened."""
+_DATE = r"\d{4}-\d\d-\d\d"
+_CLOCK = r"\d\d:\d\d:\d\d"
+_FRACTION = r"(?:\.0+|(\.\d*[1-9])0*)?"
+_ZONE = r"(?:Z|\+00:?00|([+-]\d\d):?(\d\d))?"
 _TIME_RULES = {
     rf"^({_DATE})T({_CLOCK})": r"\1 \2",
     rf"^((?:{_DATE} )?{_CLOCK}){_FRACTION}{_ZONE}$": r"\1\2\3\4",
@@ -29,15 +35,38 @@ def usual_spelling(texts: pa.Array, kind: pa.DataType) -> pa.Array:
         return pc.replace_substring_regex(texts, r"^0E[+-]\d+$", "0")
     if pa.types.is_binary(kind):
         texts = with_uuids_as_text(texts.view(pa.binary())).view(pa.string())
-    _, offsets, content = texts.buffers()
-    start, stop = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
-    characters = bytes(memoryview(content or b"")[start:stop])  # far faster to search than a regex
-    if b":" in characters and _any_match(texts, rf"^({_DATE}[T ])?{_CLOCK}"):
+    may_have_times, may_have_floats = _candidates(*text_buffers(texts))
+    if may_have_times:
         for pattern, replacement in _TIME_RULES.items():
             texts = pc.replace_substring_regex(texts, pattern, replacement)
-    if b"." in characters:
-        texts = _without_float32_noise(texts)
-    return _without_exponents(texts) if any(mark in characters for mark in b".+-") else texts
+    if may_have_floats:
+        texts = _without_exponents(_without_float32_noise(texts))
+    return texts
+
+
+@compiled(nogil=True)
+def _candidates(starts: np.ndarray, content: np.ndarray, _: np.ndarray) -> tuple[bool, bool]:
+    """Whether any text may be a time, and whether any may be a float with an exponent or with
+    many digits. It looks at a few bytes of each, which is far faster than a regex."""
+    times = floats = False
+    for row in range(len(starts) - 1):
+        start, stop = np.int64(starts[row]), np.int64(starts[row + 1])
+        length = stop - start
+        if length < 4:
+            continue
+        if length >= 8 and content[start + 2] == _COLON and content[start + 5] == _COLON:
+            times = True
+        if length >= 19 and content[start + 13] == _COLON and content[start + 16] == _COLON:
+            times = True
+        for sign in (stop - 2, stop - 3):
+            is_sign = (content[sign] == _PLUS) | (content[sign] == _MINUS)
+            if is_sign and content[sign - 1] == _E:
+                floats = True
+        if length > _LONG_FLOAT:
+            for point in range(start + 1, start + 9):
+                if content[point] == _POINT and _ZERO <= content[point - 1] <= _NINE:
+                    floats = True
+    return times, floats
 
 
 def _without_exponents(texts: pa.Array) -> pa.Array:
@@ -51,14 +80,10 @@ def _without_exponents(texts: pa.Array) -> pa.Array:
 
 def _without_float32_noise(texts: pa.Array) -> pa.Array:
     """Python prints the float32 4.99 as 4.989999771118164."""
-    long = pc.greater(pc.binary_length(texts), 15).fill_null(False)
-    if not _any_match(texts.filter(long), number := r"^-?\d{1,7}\.\d+(e-\d\d?)?$"):
+    is_fraction = pc.match_substring_regex(texts, r"^-?\d{1,7}\.\d+(e-\d\d?)?$")
+    long = pc.and_(pc.greater(pc.binary_length(texts), _LONG_FLOAT), is_fraction).fill_null(False)
+    if not long.true_count:
         return texts
-    long = pc.and_(long, pc.match_substring_regex(texts, number))
     doubles = pc.if_else(long, texts, None).cast(pa.float64())
     singles = doubles.cast(pa.float32())
     return pc.if_else(pc.equal(singles, doubles).fill_null(False), singles.cast(pa.string()), texts)
-
-
-def _any_match(texts: pa.Array, pattern: str) -> bool:
-    return bool(pc.match_substring_regex(texts, pattern).true_count)

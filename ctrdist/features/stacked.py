@@ -19,6 +19,7 @@ from ctrdist.features import cells, kernels
 from ctrdist.features.cells import NumberSyntax
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.numeric import scaled
+from ctrdist.features.parsed import Numbers
 from ctrdist.features.stacks import StackedBuckets, StackedNumber, Stacks
 from ctrdist.features.vocabulary import UNSEEN
 from ctrdist.formats.files import Chunk
@@ -28,6 +29,7 @@ from ctrdist.formats.parse import Raw
 Records = Sequence[Mapping[str, Any]] | Mapping[str, Sequence[Any]]
 """Rows as dicts, or a dict of columns."""
 Syntax = TypeVar("Syntax", bound=Hashable)
+_TEXTS = frozenset({str, type(None)})
 
 
 class Unusual(Exception):
@@ -67,6 +69,7 @@ class StackedEncoder:
 
         self._key_reader = _StackReader([(e.field, e.markers) for e in stacks.ids], _keys, ())
         self._hash_sizes = np.array([entry.field.hash_size or 0 for entry in stacks.ids], np.int64)
+        self._tries_as_given = np.array([entry.tries_as_given for entry in stacks.ids], bool)
         self._counted = (self._hash_sizes == 0)[:, None]
         vocabularies = [entry.vocabulary for entry in stacks.ids]
         self._vocabulary_keys = kernels.array_list([v.keys for v in vocabularies], np.int64)
@@ -78,6 +81,7 @@ class StackedEncoder:
             [(entry.field, entry.syntax) for entry in numeric], _numbers, NumberSyntax((), False)
         )
         self._bounds = kernels.array_list([entry.bounds for entry in stacks.buckets], np.float64)
+        self._bucket_encoders = [encoder.by_field[entry.field.name] for entry in stacks.buckets]
         self._snaps = np.array([entry.snaps for entry in stacks.buckets], bool)
         self._means = np.array([entry.scaling.mean for entry in stacks.numbers])
         self._deviations = np.array([entry.scaling.deviation for entry in stacks.numbers])
@@ -87,11 +91,16 @@ class StackedEncoder:
         keys, as_given = self._key_reader.read(request)
         (x,) = self._number_reader.read(request)
         key_ids = kernels.key_ids(
-            keys, as_given, self._hash_sizes, self._vocabulary_keys, self._vocabulary_rows
+            keys,
+            as_given,
+            self._tries_as_given,
+            self._hash_sizes,
+            self._vocabulary_keys,
+            self._vocabulary_rows,
         )
-        bucket_ids, near_a_bound = kernels.bucket_ids(x, self._bounds, self._snaps)
-        if near_a_bound:
-            raise Unusual
+        bucket_ids, unsure = kernels.bucket_ids(x, self._bounds, self._snaps)
+        for i in unsure:
+            bucket_ids[i] = self._bucket_encoders[i].ids(Numbers(x[i]))
         ids = np.zeros((len(self._encoder.layout.lookups), request.size), np.int32)
         ids[self._lookups] = np.concatenate([key_ids, bucket_ids])
         if len(self._logs):
@@ -175,11 +184,9 @@ def _values(rows: Records, columns: list[str]) -> list[Any]:
 
 def _keys(markers: Markers, values: list[Any]) -> list[np.ndarray]:
     """The keys of the ids' usual spelling, and of the ids as they came."""
-    try:
-        column = _cells(pa.array(values, pa.string()))
-    except (pa.ArrowTypeError, pa.ArrowInvalid):
-        column = _cells(pa.array(list(map(_as_text, values)), pa.string()))
-    keys = cells.keys(column, markers, respelled=True)
+    if not _TEXTS.issuperset(map(type, values)):  # Arrow would take a UUID's bytes for text
+        values = list(map(_as_text, values))
+    keys = cells.keys(_cells(pa.array(values, pa.string())), markers, respelled=True)
     if keys.as_given is None:
         return [keys.keys, keys.keys]
     if markers:  # a field that takes ids as they come would not find a marker in another spelling

@@ -16,6 +16,8 @@ class StackedId(NamedTuple):
     field: Field
     markers: Markers
     vocabulary: Vocabulary
+    tries_as_given: bool
+    """Whether an id is hashed, or first sought in the vocabulary, as it is written."""
 
 
 class StackedBuckets(NamedTuple):

@@ -20,6 +20,7 @@ from ctrdist.errors import JobError, suggestion
 from ctrdist.export.read import Bundle, open_bundle
 from ctrdist.features import cells
 from ctrdist.features.encoder import Values
+from ctrdist.features.python_rows import PythonRows
 from ctrdist.features.stacked import Unusual
 from ctrdist.formats.columns import fold
 from ctrdist.formats.files import Chunk
@@ -64,6 +65,7 @@ class Predictor:
         self.shards = bundle.tables
         self._bundle = bundle
         self._blocks = BlockReader(bundle)
+        self._python_rows = PythonRows(self.encoder)
         self._optional = optional_columns(self.encoder)
         self.drift = Drift(self.manifest.shares)
         """Counts the missing and unseen values in all rows that this predictor has encoded."""
@@ -86,6 +88,7 @@ class Predictor:
             shared = {}
         if not isinstance(shared, Mapping):
             raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
+        rows, shared = self._python_rows.written(rows), self._python_rows.written(shared)
         for inputs in self._inputs(rows, shared, drift or self.drift):
             yield self._forward(*inputs)
 
@@ -115,7 +118,7 @@ class Predictor:
         return rows[:, : dim or self.network.dim]
 
     def encode(self, rows: Rows) -> pa.Table:
-        return pa.concat_tables(self._encoded(rows, self.drift))
+        return pa.concat_tables(self._encoded(self._python_rows.written(rows), self.drift))
 
     def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
         """Encodes parsed rows, and counts their missing and unseen values in `drift`."""

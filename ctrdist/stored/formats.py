@@ -39,7 +39,8 @@ class Format:
 
     def read(self, uri: str) -> Content | None:
         """A JSON file in the newest version's shape, or None if there is no such file."""
-        if (content := read_object(uri)) is None:
+        content = read_object(uri)
+        if content is None:
             return None
         return self.migrated(content, self.check(content.get("version"), uri))
 
@@ -94,11 +95,20 @@ def _checkpoint_2(manifest: Content) -> Content:
 
 
 def _checkpoint_3(manifest: Content) -> Content:
-    origin, progress = manifest["origin"], dict(manifest["progress"])
+    origin = manifest["origin"]
+    progress = dict(manifest["progress"])
     job = {"job": old_jobs.migrated(origin["job"]), "defaulted": old_jobs.defaulted(origin["job"])}
     progress["plateau_lr_scale"] = progress.pop("rate_cut")
     origin = {"training_data": None, "shares": {}} | origin | job
     return manifest | {"origin": origin, "progress": progress}
+
+
+def _checkpoint_4(manifest: Content) -> Content:
+    origin = manifest["origin"]
+    lacking = old_jobs.lacking_in_version_3(origin["job"])
+    job = old_jobs.with_nulls(origin["job"], lacking)
+    defaulted = [*origin["defaulted"], *(".".join(path) for path in lacking)]
+    return manifest | {"origin": origin | {"job": job, "defaulted": defaulted}}
 
 
 def _bundle_2(manifest: Content) -> Content:
@@ -109,8 +119,17 @@ def _bundle_3(manifest: Content) -> Content:
     return manifest | {"job": old_jobs.migrated(manifest["job"])}
 
 
+def _bundle_4(manifest: Content) -> Content:
+    job = manifest["job"]
+    return manifest | {"job": old_jobs.with_nulls(job, old_jobs.lacking_in_version_3(job))}
+
+
 def _delta_2(manifest: Content) -> Content:
     return manifest | {"bundle": _bundle_3(manifest["bundle"])}
+
+
+def _delta_3(manifest: Content) -> Content:
+    return manifest | {"bundle": _bundle_4(manifest["bundle"])}
 
 
 def _chain_2(chain: Content) -> Content:
@@ -119,9 +138,9 @@ def _chain_2(chain: Content) -> Content:
 
 
 PREPARED = Format((_prepared_2, _prepared_3, _prepared_4))
-CHECKPOINT = Format((_checkpoint_2, _checkpoint_3))
-BUNDLE = Format((_bundle_2, _bundle_3))
-DELTA = Format((_delta_2,))
+CHECKPOINT = Format((_checkpoint_2, _checkpoint_3, _checkpoint_4))
+BUNDLE = Format((_bundle_2, _bundle_3, _bundle_4))
+DELTA = Format((_delta_2, _delta_3))
 CHAIN = Format((_chain_2,))
 COUNTS = Format()
 PROFILE = Format()

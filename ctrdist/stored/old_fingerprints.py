@@ -30,7 +30,7 @@ def folder_name(
     keys |= {"data": _changed(job["data"], JOB["data"], unused), "features": _features(job)}
     if job["tasks"]:
         keys["tasks"] = {
-            name: _changed(own, TASK, ["weight"]) for name, own in job["tasks"].items()
+            name: _changed(task, TASK, ["weight"]) for name, task in job["tasks"].items()
         }
     return _digest([naming, keys, files, *sources])[:16]
 
@@ -64,7 +64,7 @@ def equal_but_for_rounding(
 
 
 def _features(job: Tree) -> Tree:
-    return {name: _changed(own, FEATURE, ["dim"]) for name, own in job["features"].items()}
+    return {name: _changed(keys, FEATURE, ["dim"]) for name, keys in job["features"].items()}
 
 
 def _changed(section: Tree, defaults: Tree, unused: Collection[str] = ()) -> Tree:
@@ -73,10 +73,11 @@ def _changed(section: Tree, defaults: Tree, unused: Collection[str] = ()) -> Tre
     for key, default in defaults.items():
         value: Any = section.get(key, default)
         if isinstance(default, dict):
-            value, default = _changed(value, default), {}
-        if key not in unused and value != (
-            tuple(default) if isinstance(default, list) else default
-        ):
+            value = _changed(value, default)
+            default = {}
+        elif isinstance(default, list):
+            default = tuple(default)
+        if key not in unused and value != default:
             changed[key] = value
     return changed
 

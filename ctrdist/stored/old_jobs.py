@@ -1,12 +1,16 @@
-"""The jobs in checkpoints and bundles of versions 1 and 2, and the defaults that they ran with.
+"""The jobs in checkpoints and bundles of versions 1 to 3, and the defaults that they ran with.
 
 These tables record what was released, so no value in them may change.
 """
 
-from collections.abc import Iterator
+import copy
+import functools
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 Tree = dict[str, Any]
+KeyPath = tuple[str, ...]
 
 _MLP = {"widths": [400, 400, 400], "activation": "relu", "batch_norm": False, "dropout": 0}
 FEATURE: Tree = {
@@ -59,13 +63,12 @@ JOB: Tree = {
 
 
 def migrated(job: Tree) -> Tree:
-    """The job with every key that its model or its rows depend on, in today's terms."""
+    """A job of version 1 or 2 as one of version 3, with every key that its model depends on."""
     job = _merged(_defaults_of(job), job)
     legacy = _legacy_rules(job)
     job["train"]["accept"] = False
     for feature in job["features"].values():
         feature["dropped"] = False
-        feature["decimal"] = None
         has_markers = feature["kind"] not in ("cross", "vector")
         feature["missing"] = job["data"]["missing"] if has_markers else None
     if job["tables"]["initial_sum"] is None:
@@ -75,7 +78,8 @@ def migrated(job: Tree) -> Tree:
 
 def _legacy_rules(job: Tree) -> list[str]:
     """Those that make a difference to this job."""
-    data, tasks = job["data"], job["tasks"].values()
+    data = job["data"]
+    tasks = job["tasks"].values()
     kinds = [task["kind"] for task in tasks] or [job["task"]]
     is_random = data["split"]["valid"] or data["split"]["test"] or data["keep_negatives"] < 1
     has_vocabulary = any(
@@ -102,6 +106,25 @@ def defaulted(job: Tree) -> list[str]:
     old = dict(_leaves(_merged(defaults, job)))
     unchanged = [key for key, default in _leaves(defaults) if old.get(key) == default]
     return unchanged + [key for key, _ in _leaves(migrated(job)) if key not in old]
+
+
+def lacking_in_version_3(job: Tree) -> list[KeyPath]:
+    """The path of each key that a job of version 3 lacks. In each, null means what it did then."""
+    data_keys = "encoding", "header", "quoting"
+    paths: list[KeyPath] = [("data", key) for key in data_keys if key not in job["data"]]
+    for name, feature in job["features"].items():
+        if feature["kind"] == "numeric" and "decimal" not in feature:
+            paths.append(("features", name, "decimal"))
+        if feature["kind"] in ("categorical", "multi") and feature.get("hash_size"):
+            paths.append(("features", name, "hash_spelling"))
+    return paths
+
+
+def with_nulls(job: Tree, paths: Iterable[KeyPath]) -> Tree:
+    job = copy.deepcopy(job)
+    for *sections, key in paths:
+        functools.reduce(operator.getitem, sections, job)[key] = None
+    return job
 
 
 def _defaults_of(job: Tree) -> Tree:

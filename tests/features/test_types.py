@@ -320,7 +320,50 @@ def test_the_mark_of_a_missing_number_is_found_in_float32(tmp_path):
 def test_hashes_and_vocabularies_of_format_1_hold_ids_as_they_came(tmp_path, array, spelled):
     assert column(encoder_of(tmp_path, {}, [spelled], legacy=["spelling"]), array) == [2]
     expected = hashed_ids(text_keys(pa.array([spelled])), 10**6).tolist()
-    assert column(encoder_of(tmp_path, {"hash_size": 10**6}), array) == expected
+    assert (
+        column(encoder_of(tmp_path, {"hash_size": 10**6, "hash_spelling": None}), array) == expected
+    )
+
+
+@pytest.mark.parametrize("kind", ["categorical", "multi"])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [
+            pa.array([MARCH.replace(hour=1)], pa.timestamp("ms")),
+            pa.array([MARCH.replace(hour=1)], pa.timestamp("ns", "UTC")),
+            ["2024-03-01T01:00:00Z"],
+            ["2024-03-01 01:00:00"],
+        ],
+        [
+            pa.array([uuid.UUID(int=3).bytes], pa.uuid()),
+            pa.array([uuid.UUID(int=3).bytes], pa.binary()),
+            [str(uuid.UUID(int=3))],
+        ],
+        [[1e-7], np.float32([1e-7]), ["1e-07"], ["0.0000001"]],
+        [np.float32([4.99]), np.float32([4.99]).tolist(), ["4.99"]],
+    ],
+    ids=["time", "UUID", "exponent", "float32"],
+)
+def test_a_hashed_id_has_one_row_in_any_type(tmp_path, kind, columns):
+    encoder = encoder_of(tmp_path, {"kind": kind, "hash_size": 10**6})
+    if kind == "multi":
+        columns = [pa.ListArray.from_arrays([0, 1], pa.array(values)) for values in columns]
+    first, *others = (column(encoder, values) for values in columns)
+    assert others == [first] * len(others)
+
+
+def test_the_first_field_of_a_hashed_table_decides_its_spelling(tmp_path):
+    shared = {"hash_size": 10**6, "table": "t"}
+    features = {
+        "a": shared | {"hash_spelling": None},
+        "b": shared | {"added": True},
+        "c": {"kind": "sequence", "target": "b", "added": True},
+    }
+    encoder = Encoder(make_job(tmp_path, {"features": features}, rows=1), {})
+    (as_written,) = hashed_ids(text_keys(pa.array(["1e-07"])), 10**6)
+    encoded = encode(encoder, {name: ["1e-07"] for name in features})
+    assert encoded == {"id0": [as_written], "id1": [as_written], "id2": [[as_written]]}
 
 
 @pytest.mark.parametrize("form", ["typed", "printed by NumPy"])

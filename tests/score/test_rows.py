@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctrdist import Predictor, api
@@ -57,6 +58,39 @@ def test_an_id_is_the_same_beside_an_id_of_any_other_type(tmp_path, kind):
     alone = [column(encoder, [value])[0] for value in values]
     for i, j in itertools.permutations(range(len(ids)), 2):
         assert column(encoder, [values[i], values[j]]) == [alone[i], alone[j]], (ids[i], ids[j])
+
+
+@pytest.fixture(scope="module")
+def bytes_and_commas(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    ids = [b"\xff\x00", b"\xfe", b"plain", bytes(15) + b"\x03"]
+    rows = {"label": [0, 1, 1, 0] * 50, "id": ids * 50, "price": ["1,348", "1.348"] * 100}
+    pq.write_table(pa.table(rows), folder / "rows.parquet")
+    features = {"id": {}, "price": {"kind": "numeric", "decimal": ","}}
+    data = {"train": str(folder / "rows.parquet"), "valid": None}
+    api.train(job := make_job(folder, {"features": features, "data": data}))
+    api.export(job.run_dir, folder / "bundle")
+    return Predictor(folder / "bundle"), pa.table(rows)[:4]
+
+
+def test_ids_of_bytes_score_as_in_a_file(bytes_and_commas):
+    predictor, table = bytes_and_commas
+    expected, drift = predictor.predict(table), Drift({})
+    assert predictor.predict(table.to_pydict(), drift=drift) == pytest.approx(expected, abs=1e-6)
+    for row, score in zip(table.to_pylist(), expected, strict=True):
+        assert predictor.predict(row, drift=drift) == pytest.approx([score], abs=1e-6)
+        shared = {"id": row.pop("id")}
+        assert predictor.predict([row], shared, drift) == pytest.approx([score], abs=1e-6)
+    assert drift.shares()["id"].unseen == 0
+
+
+@pytest.mark.parametrize("form", [list, tuple])
+def test_a_float_keeps_its_value_beside_text_with_a_decimal_comma(bytes_and_commas, form):
+    predictor, _ = bytes_and_commas
+    rows = form({"id": "plain", "price": price} for price in (1.348, "1,348", "1.348", 1348))
+    small, small_text, large_text, large = predictor.predict(rows)
+    assert (small, large) == pytest.approx((small_text, large_text), abs=1e-6)
+    assert abs(small - large) > 1e-4
 
 
 @pytest.mark.parametrize("form", [list, tuple, pd.DataFrame])

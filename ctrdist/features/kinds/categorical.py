@@ -15,4 +15,5 @@ class Categorical(KeyedFeature):
 
 class CategoricalEncoder(KeyEncoder[Categorical]):
     def join(self, stacks: Stacks) -> None:
-        stacks.ids.append(StackedId(self.field, self.markers, self.vocabulary))
+        tries_as_given = self.state.old_spelling if self.field.counted else not self.field.respelled
+        stacks.ids.append(StackedId(self.field, self.markers, self.vocabulary, tries_as_given))

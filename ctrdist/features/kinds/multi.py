@@ -140,11 +140,10 @@ class MultiEncoder(KeyEncoder[Multi]):
         return columns
 
     def recipe(self) -> dict[str, Any]:
-        keys = "separator", "value_separator", "pooling", "max_length", "id_range", "sort_ids"
-        return {key: getattr(self.feature, key) for key in keys} | {
-            "values": self.field.second_column,
-            "padding": self.padding,
-        }
+        keys = ["separator", "value_separator", "printed_lists", "pooling", "max_length"]
+        keys += ["id_range", "sort_ids"]
+        recipe = super().recipe() | {key: getattr(self.feature, key) for key in keys}
+        return recipe | {"values": self.field.second_column, "padding": self.padding}
 
     def _entries(self, raw: Raw) -> _Entries:
         feature = self.feature

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -18,13 +19,14 @@ from ctrdist.config.features import (
 )
 from ctrdist.features import buckets
 from ctrdist.features.cells import Cells, NumberSyntax
-from ctrdist.features.field_encoder import FieldEncoder, Fitted
+from ctrdist.features.field_encoder import CellWriter, FieldEncoder, Fitted
 from ctrdist.features.numeric import Scaling, scaled
 from ctrdist.features.parsed import Numbers
 from ctrdist.features.stacks import StackedBuckets, StackedNumber, Stacks
 from ctrdist.features.vocabulary import MISSING
 
 BucketCount = Annotated[int, pydantic.Field(ge=2, le=500)]
+_FRACTIONS = (float, np.floating, Decimal)
 
 
 class Numeric(Feature):
@@ -69,6 +71,16 @@ class _NumberEncoder(FieldEncoder[Numeric, Numbers]):
     def read_cells(self, column: Cells) -> Numbers:
         return Numbers(self.syntax.read(column))
 
+    def cell_writer(self) -> CellWriter | None:
+        """Beside text, the float 1.348 would become text whose point marks the thousands."""
+        return self._with_comma if self.syntax.has_comma else None
+
+    def recipe(self) -> dict[str, Any]:
+        return {"decimal": self.feature.decimal}
+
+    def _with_comma(self, cell: object) -> object:
+        return self.syntax.text(float(cell)) if isinstance(cell, _FRACTIONS) else cell
+
 
 class ScaledEncoder(_NumberEncoder):
     @functools.cached_property
@@ -96,7 +108,7 @@ class ScaledEncoder(_NumberEncoder):
 
     def recipe(self) -> dict[str, Any]:
         mean, deviation, is_log = self.scaling
-        return {"log": is_log, "mean": mean, "deviation": deviation}
+        return super().recipe() | {"log": is_log, "mean": mean, "deviation": deviation}
 
     @property
     def _moments_name(self) -> str:
@@ -132,7 +144,7 @@ class BucketEncoder(_NumberEncoder):
         stacks.buckets.append(StackedBuckets(self.field, self.syntax, self.bounds, self._snaps))
 
     def recipe(self) -> dict[str, Any]:
-        return {"bounds": self.bounds.tolist()}
+        return super().recipe() | {"bounds": self.bounds.tolist(), "snaps": self._snaps}
 
     @property
     def _snaps(self) -> bool:

@@ -68,13 +68,14 @@ class IdSequence(Feature):
                 f"categorical or multi field that scoring reads; "
                 f"{suggestion(str(self.target), targets)}"
             )
-        target = targets[self.target]
+        target = targets[self.target].feature.linked(targets[self.target], fields)
         first = self._first(field, fields)
         return dataclasses.replace(
             field,
             table=target.table,
             hash_size=target.hash_size,
             counted=target.counted,
+            respelled=target.respelled,
             max_length=(first or field).max_length,
             target=target,
             beside=first,
@@ -161,8 +162,9 @@ class SequenceEncoder(KeyEncoder[IdSequence]):
         return {names.lookups[0].ids: as_lists(ids, np.bincount(parsed.rows, minlength=count))}
 
     def recipe(self) -> dict[str, Any]:
-        return {
+        return super().recipe() | {
             "separator": self.feature.separator,
+            "printed_lists": self.feature.printed_lists,
             "max_length": self.field.max_length,
             "beside": self.feature.beside,
             "padding": self.padding,
