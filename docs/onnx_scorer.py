@@ -14,9 +14,11 @@ import math
 import re
 import sys
 from collections import defaultdict
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import onnxruntime
@@ -175,6 +177,60 @@ def vector_of(field: dict, cell: str) -> list[float]:
     return floats
 
 
+# Times
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+EARLIEST = datetime(1000, 1, 1, tzinfo=UTC)
+LATEST = datetime(3000, 1, 1, tzinfo=UTC)
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+ISO_8601 = (
+    rf"{DATE}(?P<clock>[t ]([01]\d|2[0-3]):\d\d(:\d\d([.,]\d+)?)?)?"
+    r"(?(clock) ?(?P<offset>z|utc|[+-]\d\d(:?[0-5]\d)?)?)"
+)
+
+
+def time_id(field: dict, text: str) -> int:
+    word = word_of(text)
+    if word in (*NO_NUMBER, "nat") or word in map(str.lower, field["missing"]):
+        return MISSING
+    if matches(NUMBER, word):
+        number = number_of(word, field["missing"])
+        if math.isnan(number):
+            return MISSING
+        time = counted_time(field, number)
+    else:
+        time = written_time(field, word)
+    if not EARLIEST <= time.replace(tzinfo=time.tzinfo or UTC) < LATEST:
+        raise ValueError(f"{text!r} is not between the years 1000 and 2999")
+    if time.tzinfo:
+        time = time.astimezone(ZoneInfo(field["zone"]))
+    return 1 + (time.hour if field["part"] == "hour" else time.weekday())
+
+
+def counted_time(field: dict, number: float) -> datetime:
+    if not field["unit"]:
+        raise ValueError(f"{field['name']!r} has no unit for the number {number}")
+    seconds = number / PER_SECOND[field["unit"]]
+    is_in_1970 = 0 <= seconds < 365 * 86_400
+    if abs(seconds) > 5e10 or (is_in_1970 and field["unit"] != "s"):
+        raise ValueError(f"{number} does not count {field['unit']}")
+    return EPOCH + timedelta(seconds=math.floor(seconds))
+
+
+def written_time(field: dict, word: str) -> datetime:
+    """One that has no zone is on the clocks of the field's."""
+    parts = matches(ISO_8601, word)
+    if not parts or (field["part"] == "hour" and not parts["clock"]):
+        raise ValueError(f"{word!r} is not a time")
+    offset = (parts["offset"] or "").replace("utc", "z").upper()
+    time = datetime.fromisoformat(word[:10] + (parts["clock"] or "") + offset)
+    if offset or not parts["clock"] or field["without_offset"] == "local":
+        return time
+    if field["without_offset"] is None and field["zone"] != "UTC":
+        raise ValueError(f"{word!r} has no offset")
+    return time.replace(tzinfo=UTC)
+
+
 # Lists
 
 LOOKS_PRINTED = r"\[.*\]|\{.*\}|\(.*,.*\)|(set)?\(\)"
@@ -328,6 +384,8 @@ class Encoding:
         cell = cell_of(field, row)
         if field["kind"] == "numeric":
             return bucket_of(field, number_of(cell, field["missing"], field["decimal"]))
+        if field["kind"] == "time":
+            return time_id(field, cell)
         return self.id_of(field, cell)
 
     def crossed_part(self, name: str, row: int) -> int:

@@ -35,6 +35,7 @@ KINDS: Parts[type["Feature"]] = Parts(
         "cross": "cross:Cross",
         "sequence": "sequence:IdSequence",
         "vector": "vector:Vector",
+        "time": "time:Time",
     },
 )
 DEFAULT_KIND = "categorical"
