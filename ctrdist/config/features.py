@@ -106,7 +106,7 @@ class JobMarkers(NamedTuple):
 
 _WITHOUT_THE_KEY = {
     "dim": None, "train_only": False, "missing": None, "min_count": 1, "buckets": None,
-    "beside": None, "length": None,
+    "beside": None, "length": None, "separator": "|",
 }  # fmt: skip
 """The keys that may be read of any feature, and their values in a kind that lacks them."""
 
@@ -210,6 +210,7 @@ class Feature(Section):
         buckets: str | int | tuple[float, ...] | None
         beside: str | None
         length: int | None
+        separator: str
     else:
 
         def __getattr__(self, name):
