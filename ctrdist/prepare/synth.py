@@ -1,5 +1,7 @@
 """Synthetic rows in Criteo's format, with similarly skewed ids and labels from a known model."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 from pyarrow import csv
@@ -14,7 +16,15 @@ CARDINALITIES = (
 """The number of distinct values in each categorical column of Criteo's Kaggle set."""
 FILE_ROWS = 1_000_000
 _BLOCK_ROWS = 100_000
+_COUNT_COLUMNS = 13
 _HEX = np.frombuffer("".join(f"{byte:02x}" for byte in range(256)).encode(), np.uint16)
+"""The two hex digits of each byte."""
+
+
+class _SyntheticColumn(NamedTuple):
+    values: pa.Array
+    effect: np.ndarray
+    """[rows]: what each value contributes to the logit."""
 
 
 def write_rows(folder: str, rows: int, seed: int) -> list[str]:
@@ -36,21 +46,41 @@ def write_rows(folder: str, rows: int, seed: int) -> list[str]:
 
 def _block(random: np.random.Generator, rows: int) -> pa.Table:
     """The logit has a term for each id and count, and products of pairs of fields."""
-    columns, logit, previous = {}, np.full(rows, -1.5), np.zeros(rows)
-    for i in range(13):
-        z, missing = random.standard_normal(rows), random.random(rows) < 0.05 * (i % 5)
-        columns[f"I{i + 1}"] = pa.array(
-            np.exp(1.5 * z + i % 4).astype(np.int64) - (i == 1), mask=missing
-        )
-        logit += np.where(missing, 0, 0.2 * (i % 3 - 1) * z)
-    for i, size in enumerate(CARDINALITIES):
-        ranks = (size ** random.random(rows)).astype(np.uint32)
-        codes = (ranks + np.uint32(i << 24)) * np.uint32(0x9E3779B1)
-        codes = (codes ^ (codes >> 15)) * np.uint32(0x85EBCA6B)
-        missing = random.random(rows) < 0.2 * (i % 7 == 2)
-        effect = np.where(missing, 0, codes / 2**31 - 1)
-        logit += 0.4 * effect + (0.8 * effect * previous if i % 4 == 1 else 0)
-        texts = _HEX[codes.view(np.uint8)].view("S8")
-        columns[f"C{i + 1}"], previous = pa.array(texts, mask=missing).cast(pa.string()), effect
+    columns = {}
+    logit = np.full(rows, -1.5)
+    for i in range(_COUNT_COLUMNS):
+        counts, effect = _count_column(random, rows, i)
+        columns[f"I{i + 1}"] = counts
+        logit += effect
+    previous_effect = np.zeros(rows)
+    for i in range(len(CARDINALITIES)):
+        ids, effect = _id_column(random, rows, i)
+        columns[f"C{i + 1}"] = ids
+        interaction = 0.8 * effect * previous_effect if i % 4 == 1 else 0
+        logit += 0.4 * effect + interaction
+        previous_effect = effect
     labels = random.random(rows) < 1 / (1 + np.exp(-logit))
     return pa.table({"label": labels.astype(np.int8), **columns})
+
+
+def _count_column(random: np.random.Generator, rows: int, number: int) -> _SyntheticColumn:
+    """Log-normal counts. The columns differ in their scale, their effect and their gaps."""
+    normal = random.standard_normal(rows)
+    missing = random.random(rows) < 0.05 * (number % 5)
+    counts = np.exp(1.5 * normal + number % 4).astype(np.int64)
+    if number == 1:  # Criteo's I2 has negative values
+        counts -= 1
+    effect = np.where(missing, 0, 0.2 * (number % 3 - 1) * normal)
+    return _SyntheticColumn(pa.array(counts, mask=missing), effect)
+
+
+def _id_column(random: np.random.Generator, rows: int, number: int) -> _SyntheticColumn:
+    """Log-uniform ranks, hashed to eight hex digits. The hash is also the id's effect."""
+    ranks = (CARDINALITIES[number] ** random.random(rows)).astype(np.uint32)
+    hashes = (ranks + np.uint32(number << 24)) * np.uint32(0x9E3779B1)
+    hashes = (hashes ^ (hashes >> 15)) * np.uint32(0x85EBCA6B)
+    missing_share = 0.2 if number % 7 == 2 else 0
+    missing = random.random(rows) < missing_share
+    texts = _HEX[hashes.view(np.uint8)].view("S8")
+    effect = np.where(missing, 0, hashes / 2**31 - 1)
+    return _SyntheticColumn(pa.array(texts, mask=missing).cast(pa.string()), effect)
