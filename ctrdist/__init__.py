@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ctrdist.api.model import TrainedModel, fit, load
+    from ctrdist.api.fit import fit
+    from ctrdist.api.model import TrainedModel, load
     from ctrdist.config.job import Job
     from ctrdist.errors import JobError, RunError
     from ctrdist.model.fields import Fields, Shape
@@ -19,20 +20,23 @@ __all__ = [
 ]  # fmt: skip
 
 # Each is imported when it is first used, so that `ctrdist --help` need not wait for torch.
-_MODULES = {
-    "config.job": ("Job",),
-    "errors": ("JobError", "RunError"),
-    "api.model": ("TrainedModel", "fit", "load"),
-    "model.fields": ("Fields", "Shape"),
-    "score.predictor": ("Predictor",),
+_MODULE_OF = {
+    "Fields": "ctrdist.model.fields",
+    "Job": "ctrdist.config.job",
+    "JobError": "ctrdist.errors",
+    "Predictor": "ctrdist.score.predictor",
+    "RunError": "ctrdist.errors",
+    "Shape": "ctrdist.model.fields",
+    "TrainedModel": "ctrdist.api.model",
+    "fit": "ctrdist.api.fit",
+    "load": "ctrdist.api.model",
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"ctrdist.{module}"), name)
-    raise AttributeError(f"module 'ctrdist' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'ctrdist' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

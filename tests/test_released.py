@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import ctrdist
-from ctrdist import api, cli
+from ctrdist import api
+from ctrdist.cli.commands import make_parser
 
 SOURCES = sorted(Path(ctrdist.__file__).parent.rglob("*.py"))
 NAMES = {"errors": "JobError RunError Stopped", "export.onnx": "onnx_inputs"}
@@ -57,5 +58,5 @@ def test_no_two_classes_share_a_name():
 
 
 def test_each_argument_of_each_command_has_help():
-    (commands,) = (action.choices for action in cli._parser()._actions if action.choices)
+    (commands,) = (action.choices for action in make_parser()._actions if action.choices)
     assert [(n, a.dest) for n, c in commands.items() for a in c._actions if not a.help] == []

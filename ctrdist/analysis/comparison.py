@@ -1,19 +1,22 @@
 """`ctrdist compare`: two models on the same rows, with paired intervals for their differences."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctrdist.analysis.outcomes import outcomes
-from ctrdist.analysis.wording import evidence, is_clearly_worse, verdict
-from ctrdist.config.tasks import Task
+from ctrdist.analysis.outcomes import NO_GROUP, read_outcomes
+from ctrdist.analysis.wording import Gap
+from ctrdist.config.job import Job
 from ctrdist.errors import JobError
+from ctrdist.formats.frames import Rows
 from ctrdist.metrics.accumulator import TaskMetrics
 from ctrdist.metrics.intervals import interval
 from ctrdist.metrics.pending import task_weights
+from ctrdist.metrics.reports import Report
+from ctrdist.objectives.objective import Objective
 from ctrdist.score.predictor import Predictor
 
 FEW_GROUPS = 30
@@ -21,102 +24,171 @@ _ROUNDING = 1e-12
 """Two models with the same ranking get AUCs that differ by rounding, and no spread to hide it."""
 
 
-def compare(
-    a: Predictor, b: Predictor, files: Sequence[str], group_by: str | None
-) -> dict[str, Any]:
+class _SharedTask(NamedTuple):
+    """The number that a task has in each model."""
+
+    in_a: int
+    in_b: int
+
+
+class _PairedRows(NamedTuple):
+    """The rows for which both models have a task's label. [rows] each."""
+
+    a_logits: Tensor
+    b_logits: Tensor
+    labels: Tensor
+    weights: Tensor
+    groups: np.ndarray | None
+    """The number of each row's group, from 0. None if the rows are independent."""
+
+
+class _Measured(NamedTuple):
+    """One model's metrics, and each row's influence on those that are defined."""
+
+    values: Report
+    influences: dict[str, np.ndarray]
+
+
+class _Comparison(NamedTuple):
+    figures: Report
+    worse: list[str]
+    """A sentence for each metric on which B is clearly worse."""
+    verdict: str
+    """A sentence without its full stop."""
+
+    def report(self) -> Report:
+        return self.figures | {"worse": self.worse, "verdict": f"{self.verdict}."}
+
+
+def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None) -> Report:
     """Tasks are matched by their label's column. The first one's figures are also at the top.
 
-    `worse` has a sentence for each task and metric on which B is clearly worse.
+    Each model reads the rows itself, so they must come in the same order each time.
     """
-    pairs = [
-        (i, j)
-        for i, one in enumerate(a.job.all_tasks)
-        for j, other in enumerate(b.job.all_tasks)
-        if (one.label, one.kind) == (other.label, other.kind)
-    ]
-    if not pairs:
-        named = (" and ".join(f"{o.label!r} ({o.kind})" for o in p.job.all_tasks) for p in (a, b))
-        raise JobError("A predicts {}, but B predicts {}, so they can't be compared".format(*named))
-    first, second = outcomes(a, files, group_by), outcomes(b, files, group_by)
-    if len(first.labels) != len(second.labels):
-        raise JobError(f"A reads {len(first.labels):,} rows, but B {len(second.labels):,}")
-    tasks, weights = {}, task_weights(a.job, first.labels, first.weights)
-    for i, j in pairs:
-        objective, labels = a.job.all_tasks[i], first.labels[:, i]
-        both = ~(labels.isnan() | second.labels[:, j].isnan())
-        if not torch.equal(labels[both], second.labels[both, j]):
-            raise JobError(f"A and B take different labels from the column {objective.label!r}")
-        if not torch.equal(first.weights[both], second.weights[both]):
+    shared_tasks = _shared_tasks(a.job, b.job)
+    of_a, group_keys = read_outcomes(a, rows, group_by)
+    of_b = read_outcomes(b, rows, group_by).outcomes
+    if len(of_a) != len(of_b):
+        raise JobError(f"A reads {len(of_a):,} rows, but B {len(of_b):,}")
+    weights = task_weights(a.job, of_a.labels, of_a.weights)
+    comparisons = {}
+    for in_a, in_b in shared_tasks:
+        task = a.job.all_tasks[in_a]
+        labelled = ~(of_a.labels[:, in_a].isnan() | of_b.labels[:, in_b].isnan())
+        if not torch.equal(of_a.labels[labelled, in_a], of_b.labels[labelled, in_b]):
+            raise JobError(f"A and B take different labels from the column {task.label!r}")
+        if not torch.equal(of_a.weights[labelled], of_b.weights[labelled]):
             raise JobError(
                 f"A has data.weight: {a.job.data.weight}, but B has {b.job.data.weight}; compare "
                 "them on rows without weights"
             )
-        logits = first.logits[both, i], second.logits[both, j]
-        groups = first.groups[both].numpy() if group_by else None
-        name = (objective if a.job.tasks else b.job.all_tasks[j]).name
-        tasks[name] = _paired(objective, logits, labels[both], weights[both, i], groups)
-    result = dict(next(iter(tasks.values())))
-    worse, sentence = result.pop("worse"), result.pop("verdict")
-    if len(tasks) > 1:
-        worse = [f"For {name}, {text}" for name, task in tasks.items() for text in task["worse"]]
-        sentence = "; ".join(f"for {n}, {own['verdict'][:-1]}" for n, own in tasks.items()) + "."
-    if a.job.tasks or b.job.tasks:
-        result["tasks"] = tasks
-    return result | {"worse": worse, "verdict": sentence[0].upper() + sentence[1:]}
-
-
-def _paired(
-    objective: Task,
-    logits: Sequence[Tensor],
-    labels: Tensor,
-    weights: Tensor,
-    groups: np.ndarray | None,
-) -> dict[str, Any]:
-    results, influences = [], []
-    for own in logits:
-        (metrics := TaskMetrics(objective.objective)).add(own, labels, weights)
-        results.append(metrics.result())
-        influences.append(metrics.influences(own, labels, weights))
-    found: dict[str, Any] = {"rows": len(labels)}
-    if groups is not None:  # a row without a group is a group of its own
-        keys, groups = np.unique(
-            np.where(groups, groups, np.arange(len(groups))), return_inverse=True
+        paired = _PairedRows(
+            a_logits=of_a.logits[labelled, in_a],
+            b_logits=of_b.logits[labelled, in_b],
+            labels=of_a.labels[labelled, in_a],
+            weights=weights[labelled, in_a],
+            groups=_numbered(group_keys[labelled.numpy()]) if group_by else None,
         )
-        found["groups"] = len(keys)
-    for name in (metric.name for metric in objective.objective.metrics if metric.is_headline):
-        a, b = (result[name] for result in results)
-        found[name] = {"a": a, "b": b, "difference": None, "interval": None}
-        if a is not None:
-            each = influences[1][name] - influences[0][name]
-            each = each if groups is None else np.bincount(groups, each)
-            difference, bounds = b - a, interval(b - a, each)
-            if bounds and max(map(abs, bounds)) <= _ROUNDING * abs(a):
-                difference, bounds = 0.0, [0.0, 0.0]
-            found[name] |= {"difference": difference, "interval": bounds}
-    return found | _judgement(found, objective.objective.judged, results[0].get("undefined", {}))
+        name = task.name if a.job.tasks else b.job.all_tasks[in_b].name
+        comparisons[name] = _compare_task(task.objective, paired)
+
+    overall = _overall(comparisons)
+    if a.job.tasks or b.job.tasks:
+        tasks = {name: comparison.report() for name, comparison in comparisons.items()}
+        overall = overall._replace(figures=overall.figures | {"tasks": tasks})
+    return overall.report()
 
 
-def _judgement(
-    figures: dict[str, Any], metrics: Sequence[str], undefined: dict[str, str]
-) -> dict[str, Any]:
-    """One task's `worse` and `verdict`. A metric on which B is worse leads the verdict."""
-    gaps = {
-        name: (figures[name]["difference"], figures[name]["interval"])
-        for name in metrics
-        if figures[name]["interval"]
-    }
-    worse = [name for name, (_, bounds) in gaps.items() if is_clearly_worse(name, bounds)]
-    main = metrics[0]
+def _shared_tasks(a: Job, b: Job) -> list[_SharedTask]:
+    shared = []
+    for in_a, a_task in enumerate(a.all_tasks):
+        for in_b, b_task in enumerate(b.all_tasks):
+            if a_task.label == b_task.label and a_task.kind == b_task.kind:
+                shared.append(_SharedTask(in_a, in_b))
+    if not shared:
+        raise JobError(
+            f"A predicts {_labels_of(a)}, but B predicts {_labels_of(b)}, so they can't be compared"
+        )
+    return shared
+
+
+def _labels_of(job: Job) -> str:
+    return " and ".join(f"{task.label!r} ({task.kind})" for task in job.all_tasks)
+
+
+def _numbered(group_keys: np.ndarray) -> np.ndarray:
+    """A row without a group is a group of its own."""
+    keys = np.where(group_keys == NO_GROUP, np.arange(len(group_keys)), group_keys)
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def _compare_task(objective: Objective, rows: _PairedRows) -> _Comparison:
+    a = _measure(objective, rows.a_logits, rows)
+    b = _measure(objective, rows.b_logits, rows)
+    figures: Report = {"rows": len(rows.labels)}
+    if rows.groups is not None:
+        figures["groups"] = len(np.unique(rows.groups))
+    gaps = {}
+    for metric in objective.metrics:
+        if not metric.is_headline:
+            continue
+        name = metric.name
+        difference = None
+        bounds = None
+        if a.values[name] is not None and b.values[name] is not None:
+            influences = b.influences[name] - a.influences[name]
+            if rows.groups is not None:
+                influences = np.bincount(rows.groups, influences)
+            difference = b.values[name] - a.values[name]
+            bounds = interval(difference, influences)
+            if bounds and max(map(abs, bounds)) <= _ROUNDING * abs(a.values[name]):
+                difference = 0.0
+                bounds = [0.0, 0.0]
+            if bounds and name in objective.judged:
+                gaps[name] = Gap(metric, difference, bounds)
+        figures[name] = {
+            "a": a.values[name],
+            "b": b.values[name],
+            "difference": difference,
+            "interval": bounds,
+        }
+    undefined = b.values.get("undefined", {}) | a.values.get("undefined", {})
+    return _judged(objective, figures, gaps, undefined)
+
+
+def _measure(objective: Objective, logits: Tensor, rows: _PairedRows) -> _Measured:
+    metrics = TaskMetrics(objective)
+    metrics.add(logits, rows.labels, rows.weights)
+    return _Measured(metrics.result(), metrics.influences(logits, rows.labels, rows.weights))
+
+
+def _judged(
+    objective: Objective, figures: Report, gaps: Mapping[str, Gap], undefined: Mapping[str, str]
+) -> _Comparison:
+    """The verdict is on the first judged metric, but one on which B is worse comes before it."""
+    main = gaps.get(objective.judged[0])
+    worse = [gap for gap in gaps.values() if gap.is_clearly_worse]
     if worse:
-        sentence = "B is worse than A: " + ", and ".join(evidence(n, *gaps[n]) for n in worse)
-        if main in gaps and main not in worse:
-            sentence += f", while {evidence(main, *gaps[main])}"
-    elif main in gaps:
-        sentence = verdict("A", "B", main, *gaps[main])
+        verdict = "B is worse than A: " + ", and ".join(gap.evidence() for gap in worse)
+        if main and not main.is_clearly_worse:
+            verdict += f", while {main.evidence()}"
+    elif main:
+        verdict = main.verdict("A", "B")
     else:
-        reason = undefined.get(main, "there is only one row or group")
-        return {"worse": [], "verdict": f"A and B can't be compared, as {reason}."}
-    if figures.get("groups", FEW_GROUPS) < FEW_GROUPS:
-        sentence += f", though an interval from only {figures['groups']} groups is too narrow"
-    sentences = [f"{verdict('A', 'B', name, *gaps[name])}." for name in worse]
-    return {"worse": sentences, "verdict": f"{sentence}."}
+        reason = undefined.get(objective.judged[0], "there is only one row or group")
+        return _Comparison(figures, [], f"A and B can't be compared, as {reason}")
+    if "groups" in figures and figures["groups"] < FEW_GROUPS:
+        verdict += f", though an interval from only {figures['groups']} groups is too narrow"
+    return _Comparison(figures, [f"{gap.verdict('A', 'B')}." for gap in worse], verdict)
+
+
+def _overall(tasks: Mapping[str, _Comparison]) -> _Comparison:
+    """The first task's figures, with the sentences of all."""
+    first = next(iter(tasks.values()))
+    if len(tasks) == 1:
+        return first
+    worse = []
+    for name, comparison in tasks.items():
+        worse += [f"For {name}, {sentence}" for sentence in comparison.worse]
+    clauses = [f"{name}, {comparison.verdict}" for name, comparison in tasks.items()]
+    return _Comparison(first.figures, worse, "For " + "; for ".join(clauses))

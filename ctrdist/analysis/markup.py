@@ -1,27 +1,49 @@
-"""The report's tables and charts. All text is escaped, as Plotly too parses HTML tags."""
+"""Tables and charts as HTML. All text is escaped, as Plotly too parses HTML tags."""
 
 import html
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import plotly.graph_objects as go
 
-Series = tuple[Sequence[Any], Sequence[Any]]
+TableRow = dict[str, object]
+"""The value under each heading."""
+
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"
 """Okabe and Ito's, which colour-blind readers can tell apart."""
 _GRID = {"gridcolor": "#eceef2", "zeroline": False, "automargin": True}
+_MOST_MARKERS = 30
 
 
-def table(rows: Iterable[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
-        text = {float: "{:,.4f}", int: "{:,}"}.get(type(value), "{}").format(value)
-        return html.escape("" if value is None else text)
+class Series(NamedTuple):
+    xs: Sequence[float | str] = ()
+    ys: Sequence[float | None] = ()
 
-    rows = list(rows)
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    head = "".join(f"<th>{cell(name)}</th>" for name in names)
-    body = "".join(f"<tr>{''.join(f'<td>{cell(r.get(n))}</td>' for n in names)}</tr>" for r in rows)
-    return body and f'<div class="table"><table><tr>{head}</tr>{body}</table></div>'
+
+def table(rows: Sequence[TableRow]) -> str:
+    """Empty if there are no rows."""
+    if not rows:
+        return ""
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [_row("th", headings)]
+    for row in rows:
+        lines.append(_row("td", [row.get(heading) for heading in headings]))
+    return f'<div class="table"><table>{"".join(lines)}</table></div>'
+
+
+def _row(tag: str, values: Sequence[object]) -> str:
+    cells = "".join(f"<{tag}>{html.escape(_formatted(value))}</{tag}>" for value in values)
+    return f"<tr>{cells}</tr>"
+
+
+def _formatted(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.4f}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return str(value)
 
 
 def chart(
@@ -34,18 +56,16 @@ def chart(
 ) -> str:
     """Lines or bars, one colour to each name. Empty if no series has a point."""
     figure = go.Figure(layout={"template": "none", "showlegend": len(series) > 1})
-    for number, (name, (xs, ys)) in enumerate(series.items()):
-        style = {
-            "name": _text(name),
-            "marker_color": _COLOURS[number % len(_COLOURS)],
-            "y": list(ys),
-        }
-        if xs and bars:
-            figure.add_bar(x=[_text(str(value)) for value in xs], **style)
-        elif xs:
-            figure.add_scatter(
-                x=list(xs), mode="lines" if len(xs) > 30 else "lines+markers", **style
-            )
+    for number, (name, points) in enumerate(series.items()):
+        if not points.xs:
+            continue
+        style = {"name": _text(name), "marker_color": _COLOURS[number % len(_COLOURS)]}
+        if bars:
+            names = [_text(str(value)) for value in points.xs]
+            figure.add_bar(x=names, y=list(points.ys), **style)
+        else:
+            mode = "lines" if len(points.xs) > _MOST_MARKERS else "lines+markers"
+            figure.add_scatter(x=list(points.xs), y=list(points.ys), mode=mode, **style)
     if not figure.data:
         return ""
     if diagonal:
@@ -58,8 +78,12 @@ def chart(
     )
     figure.update_xaxes(title=_text(x), type="category" if bars else "linear", **_GRID)
     figure.update_yaxes(title={"text": _text(y), "standoff": 10}, **_GRID)
-    options = {"full_html": False, "include_plotlyjs": False, "default_height": "300px"}
-    plot = figure.to_html(config={"displayModeBar": False, "responsive": True}, **options)
+    plot = figure.to_html(
+        config={"displayModeBar": False, "responsive": True},
+        full_html=False,
+        include_plotlyjs=False,
+        default_height="300px",
+    )
     return f"<figure><figcaption>{html.escape(title)}</figcaption>{plot}</figure>"
 
 

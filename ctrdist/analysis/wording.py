@@ -1,35 +1,58 @@
-"""The names of metrics, and what a paired interval says in words."""
+"""What a paired interval says, in words."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from ctrdist.metrics.metric import Metric
 from ctrdist.objectives.objective import all_metrics
 
 METRICS = all_metrics()
-HEADLINE_METRICS = [metric for metric in METRICS.values() if metric.is_headline]
 
 
-def is_clearly_worse(metric: str, interval: Sequence[float]) -> bool:
-    """Whether b is, by the interval of b's value minus a's."""
-    return all(METRICS[metric].gain(end) < 0 for end in interval)
+@dataclass(frozen=True)
+class Gap:
+    """Model B's value of a metric minus model A's, on the same rows."""
 
+    metric: Metric
+    difference: float
+    interval: Sequence[float]
+    """The low and the high end of the difference's 95% interval."""
 
-def verdict(a: str, b: str, metric: str, difference: float, interval: Sequence[float]) -> str:
-    """`difference` is b's value minus a's. The sentence has no full stop."""
-    low, high = interval
-    if low == high == 0:
-        return f"{a} and {b} have the same {METRICS[metric].title} on these rows"
-    if low <= 0 <= high:
-        standing = "not clearly better or worse"
-    else:
-        standing = "worse" if is_clearly_worse(metric, interval) else "better"
-    return f"{b} is {standing} than {a}: {evidence(metric, difference, interval)}"
+    @property
+    def is_zero(self) -> bool:
+        return not any(self.interval)
 
+    @property
+    def is_clear(self) -> bool:
+        low, high = self.interval
+        return low > 0 or high < 0
 
-def evidence(metric: str, difference: float, interval: Sequence[float]) -> str:
-    name, (low, high) = METRICS[metric].title, interval
-    if low == high == 0:
-        return f"its {name} is the same"
-    digits = max(4, 1 - math.floor(math.log10(max(-low, high))))
-    figures = f"{difference:+.{digits}f} (95% interval {low:+.{digits}f} to {high:+.{digits}f})"
-    return f"its {name} differs by {figures}"
+    @property
+    def is_clearly_worse(self) -> bool:
+        """Whether B is."""
+        return all(self.metric.gain(end) < 0 for end in self.interval)
+
+    def verdict(self, a: str, b: str) -> str:
+        """A sentence without its full stop. `a` and `b` are the models' names."""
+        if self.is_zero:
+            return f"{a} and {b} have the same {self.metric.title} on these rows"
+        if not self.is_clear:
+            standing = "not clearly better or worse"
+        elif self.is_clearly_worse:
+            standing = "worse"
+        else:
+            standing = "better"
+        return f"{b} is {standing} than {a}: {self.evidence()}"
+
+    def evidence(self) -> str:
+        """A clause about B."""
+        if self.is_zero:
+            return f"its {self.metric.title} is the same"
+        low, high = self.interval
+        decimals = max(4, 1 - math.floor(math.log10(max(-low, high))))
+        signed = f"+.{decimals}f"
+        return (
+            f"its {self.metric.title} differs by {self.difference:{signed}} "
+            f"(95% interval {low:{signed}} to {high:{signed}})"
+        )

@@ -1,3 +1,4 @@
+import html
 import json
 import os
 import re
@@ -105,3 +106,26 @@ def test_the_browser_check_sees_errors_and_requests(tmp_path):
 def test_a_folder_that_is_no_run_is_refused(tmp_path, command):
     status, said = command("report", tmp_path, "-o", tmp_path / "report.html")
     assert status == 2 and "is no run" in said
+
+
+def test_a_run_in_a_bucket_is_shown_beside_one_on_disk(report, far_store, tmp_path):
+    local = report.parent / "<i>fm"
+    shutil.copytree(report.parent / "<i>deepfm", far_store.bucket / "run")
+    api.report(["s3://far/run", local], tmp_path / "report.html")
+    text = (tmp_path / "report.html").read_text()
+    assert "<td>s3://far/run</td><td>deepfm</td>" in text
+    assert f"<td>{html.escape(str(local))}</td><td>fm</td>" in text
+    assert re.search("<h1>.* with a validation AUC of", text)
+
+
+def test_runs_that_a_metric_without_influences_decides_are_ranked_without_a_test(tmp_path):
+    results = {}
+    for name in ("fm", "deepfm"):
+        job = make_job(tmp_path, {"model.name": name, "validation.metric": "accuracy"}, run=name)
+        results[name] = api.train(job)["valid"]["accuracy"]
+    importance = api.evaluate(job.run_dir, job.data.valid, importance=True)["importance"]
+    assert importance["user"]["accuracy"] > 0
+    text = page([f"{tmp_path}/fm", f"{tmp_path}/deepfm"])
+    best = max(results, key=results.get)
+    assert f"<h1>{best} leads, with a validation accuracy of {results[best]:.4f}.</h1>" in text
+    assert "no paired test of the accuracy" in text and "Worsening of accuracy" in text

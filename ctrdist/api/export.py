@@ -1,0 +1,70 @@
+"""`ctrdist export`."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Literal
+
+from ctrdist import storage
+from ctrdist.api.arguments import Place
+from ctrdist.base.console import discard, log
+from ctrdist.storage import outputs
+
+if TYPE_CHECKING:
+    from ctrdist.formats.frames import Rows
+
+
+def export(
+    run: Place,
+    bundle: Place,
+    dtype: Literal["fp32", "fp16", "int8"] | None = None,
+    onnx: bool = False,
+    overwrite: bool = False,
+    since: Place | None = None,
+    calibrate: "Rows | None" = None,
+) -> int:
+    """Exports a run's checkpoint as a bundle for serving. Returns its size in bytes.
+
+    With `since`, an earlier bundle, it writes a delta for `patch`, with that bundle's `dtype` and
+    calibration.
+    With `calibrate`, held-out rows, the scores are corrected to match those rows' labels.
+    """
+    from ctrdist.analysis.calibration import fit_calibration
+    from ctrdist.daily.calibration import carried_calibration, check_not_trained_on
+    from ctrdist.export.delta import write_delta
+    from ctrdist.export.write import write_bundle
+
+    source = storage.absolute(run)
+    target = outputs.place_for(bundle, overwrite)
+    with contextlib.ExitStack() as stack:
+        fit = None
+        if _is_given(calibrate):
+            files = _files_of(calibrate, source, stack)
+            check_not_trained_on(source, files)
+            fit = functools.partial(fit_calibration, rows=files)
+        if not since:
+            return write_bundle(source, target, dtype or "fp32", onnx, log, fit)
+        base = storage.absolute(since)
+        carried = None if fit else carried_calibration(source, base, log)
+        return write_delta(source, target, base, dtype, onnx, log, fit, carried)
+
+
+def _is_given(rows: "Rows | None") -> bool:
+    """An empty path, or an empty list of them, names no rows. A frame has no truth value."""
+    if isinstance(rows, str | list | tuple):
+        return bool(rows)
+    return rows is not None
+
+
+def _files_of(rows: "Rows", run: str, stack: contextlib.ExitStack) -> list[str]:
+    """Rows in memory become files that last as long as `stack`."""
+    from ctrdist.api import stored_rows
+    from ctrdist.checkpoint.load import use_outcome
+    from ctrdist.formats.frames import paths_in
+
+    paths = paths_in(rows)
+    if paths:
+        return paths
+    job = use_outcome(run, lambda checkpoint: checkpoint.origin.job, discard)
+    labels = [task.label for task in job.all_tasks]
+    columns = stored_rows.columns_to_score(job, rows, labels, optional=job.data.weight)
+    return stack.enter_context(stored_rows.temporary_folder()).files_of(rows, columns)

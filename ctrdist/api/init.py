@@ -1,0 +1,66 @@
+"""`ctrdist init`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ctrdist import storage
+from ctrdist.api.arguments import Columns, Place, column_list
+from ctrdist.errors import JobError
+from ctrdist.storage import outputs
+from ctrdist.stored.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from ctrdist.formats.frames import Rows
+
+
+def init(
+    data: "Rows",
+    output: Place,
+    label: Columns | None = None,
+    positive: str | int | None = None,
+    overwrite: bool = False,
+) -> list[str]:
+    """Writes a job file from a sample of the data. Returns its notes, a line each.
+
+    They say how text is read, which columns are left out, and which guesses are unsure. Several
+    labels become `tasks`. Rows in memory are written into the job's `run_dir`.
+    """
+    from ctrdist.api import stored_rows
+    from ctrdist.formats.frames import paths_in
+    from ctrdist.suggest.draft import draft_job
+
+    target = outputs.place_for(output, overwrite)
+    run_dir = f"{os.path.dirname(target)}/runs/{Path(target).stem}"
+    labels = column_list(label)
+    positive = None if positive is None else str(positive)
+    patterns = paths_in(data)
+    _check_target(target, patterns or [])
+    if patterns:
+        text, notes = draft_job(patterns, run_dir, labels, positive)
+    else:
+        with stored_rows.folder_in(RunFolder(run_dir)) as folder:
+            files = folder.files_of(data)
+            stored_rows.check_named(labels, data)
+            text, notes = draft_job(files, run_dir, labels, positive)
+        notes = [folder.reworded(note) for note in notes]
+    storage.write(target, text.encode())
+    return notes
+
+
+def _check_target(target: str, patterns: Sequence[str]) -> None:
+    inputs = [file for pattern in patterns for file in storage.find(pattern)]
+    outputs.check_file(target, inputs, "a job file", _is_drafted)
+    for pattern in patterns:
+        if storage.real(target).startswith(f"{storage.real(pattern)}/"):
+            raise JobError(
+                f"{target} would be read as rows of {pattern}; put it outside that folder"
+            )
+
+
+def _is_drafted(file: storage.Source) -> bool:
+    from ctrdist.suggest.draft import FIRST_WORDS
+
+    start = FIRST_WORDS.encode()
+    return file.read_at(len(start), 0) == start
