@@ -28,18 +28,19 @@ def train_here(spec: RunSpec, log: Logger, stop: threading.Event) -> None:
     with process.collector_paused():
         from ctrdist.launch.worker import work  # imports TorchRec, which a driver need not have
 
-    job, display = spec.job, Display(spec.job.run_dir, log)
+    job = spec.job
+    display = Display(job.run_dir, log)
 
     def attempt() -> None:
         def refresh() -> None:
-            display.show(dict(own.facts))
-            if stop.is_set() and not own.stop_asked:
+            display.show(dict(worker_status.facts))
+            if stop.is_set() and not worker_status.stop_asked:
                 log(SAVING)
-                own.stop_asked = True
+                worker_status.stop_asked = True
 
-        own = Status(job.run_dir)
+        worker_status = Status(job.run_dir)
         with _as_worker(job) as device, repeating(refresh, 0.1):
-            work(spec, device, status=own, watchdog=False)
+            work(spec, device, status=worker_status, watchdog=False)
 
     status.clear(job.run_dir)
     with contextlib.closing(display):

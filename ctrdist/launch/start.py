@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import torch.distributed as dist
 
 from ctrdist import storage
 from ctrdist.base.console import Logger
 from ctrdist.checkpoint.load import first_good, load, use_outcome
 from ctrdist.checkpoint.progress import Progress
-from ctrdist.checkpoint.stored import Checkpoint, committed, open_checkpoint
+from ctrdist.checkpoint.stored import Checkpoint, committed, manifest_file, open_checkpoint
 from ctrdist.checkpoint.together import Report, together
 from ctrdist.config.job import Job
 from ctrdist.launch.gate import check_day
@@ -23,9 +24,8 @@ from ctrdist.train.step import Trainer
 
 def start(spec: RunSpec, trainer: Trainer, log: Logger) -> Progress:
     """Fills the trainer's state, and returns the run's progress so far."""
-    job, nodes = trainer.job, len(set(trainer.tables.nodes))
-    workers = f"{trainer.world} {trainer.device.type} worker{'s' * (trainer.world > 1)}"
-    workers += f" of {nodes} nodes" * (nodes > 1)
+    job = trainer.job
+    workers = _describe_workers(trainer)
     on_progress = functools.partial(trainer.clock.lap, "start")  # the watchdog counts laps
     if checkpoint := resume(trainer, log, on_progress):
         log(f"Resuming from step {checkpoint.progress.step:,} on {workers}.")
@@ -42,6 +42,13 @@ def start(spec: RunSpec, trainer: Trainer, log: Logger) -> Progress:
     return Progress()
 
 
+def _describe_workers(trainer: Trainer) -> str:
+    noun = "workers" if trainer.world > 1 else "worker"
+    workers = f"{trainer.world} {trainer.device.type} {noun}"
+    nodes = len(set(trainer.tables.nodes))
+    return f"{workers} of {nodes} nodes" if nodes > 1 else workers
+
+
 def resume(trainer: Trainer, log: Logger, on_progress: Report = lambda: None) -> Checkpoint | None:
     """Loads the newest good checkpoint. Newer, damaged ones lose their manifests."""
     listed = [list(committed(trainer.job.run_dir)) if dist.get_rank() == 0 else []]
@@ -49,7 +56,7 @@ def resume(trainer: Trainer, log: Logger, on_progress: Report = lambda: None) ->
     loaded = first_good(listed[0], lambda found: restore(trainer, found, on_progress), log)
     if loaded and dist.get_rank() == 0:
         for uri in listed[0][: listed[0].index(loaded.uri)]:
-            storage.remove(f"{uri}/manifest.json")
+            storage.remove(manifest_file(uri))
     return loaded
 
 
@@ -91,32 +98,41 @@ def _keep_probabilities(trainer: Trainer, source: Checkpoint) -> None:
 def _start_update(spec: RunSpec, trainer: Trainer, log: Logger, on_progress: Report) -> None:
     """Checks the new rows with the model as it was, and only then gives new ids their rows."""
     assert spec.update
-    source, fresh = open_checkpoint(spec.update.checkpoint), spec.update.fresh_rows
+    source = open_checkpoint(spec.update.checkpoint)
     log(f"Starting from {source.uri}.")
     load(source, list(_stored_in(source, trainer.state())), on_progress)
+    _zero_new_rows(trainer, source)
+    _keep_probabilities(trainer, source)
+    check_day(spec, trainer, log)
+    fresh_rows = spec.update.fresh_rows
+    _zero_optimizer_state(trainer, fresh_rows)
+    together(lambda report: trainer.tables.initialise(report, fresh_rows), on_progress)
+
+
+def _zero_new_rows(trainer: Trainer, source: Checkpoint) -> None:
+    """Those that the tables have gained since `source`."""
     for shard in trainer.state():
         if shard.name.part is Part.TABLES:
             stored = source.tensors.get(shard.name)
-            shard.tensor[max(stored.rows - shard.row, 0) if stored else 0 :] = 0
-    _keep_probabilities(trainer, source)
-    check_day(spec, trainer, log)
+            stored_rows = stored.rows if stored else 0
+            shard.tensor[max(stored_rows - shard.row, 0) :] = 0
+
+
+def _zero_optimizer_state(trainer: Trainer, rows: Mapping[str, np.ndarray]) -> None:
+    """Of these rows of each table."""
     for shard in trainer.state():
         table = shard.name.owner
-        if (
-            table != shard.name
-            and table.part is Part.TABLES
-            and table.path in fresh
-            and shard.shape
-        ):
+        has_rows = shard.name.part is Part.OPTIMIZER and bool(shard.shape)
+        if has_rows and table.part is Part.TABLES and table.path in rows:
             stop = shard.row + len(shard.tensor)
-            shard.tensor[rows_between(fresh[table.path], shard.row, stop)] = 0
-    together(lambda report: trainer.tables.initialise(report, fresh), on_progress)
+            shard.tensor[rows_between(rows[table.path], shard.row, stop)] = 0
 
 
 def _stored_in(source: Checkpoint, state: Sequence[Shard]) -> Iterator[Shard]:
     """The parts of a grown model that `source` has: not its new rows, nor an added feature's."""
     for shard in state:
-        if shard.name.part is Part.TOTALS or not (stored := source.tensors.get(shard.name)):
+        stored = source.tensors.get(shard.name)
+        if shard.name.part is Part.TOTALS or not stored:
             continue
         if shard.name.owner.part is Part.TABLES and shard.shape:
             rows = shard.tensor[: max(stored.rows - shard.row, 0)]

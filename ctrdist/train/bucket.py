@@ -1,11 +1,13 @@
 """One flat buffer for all that a step adds up over the ranks, so that it takes one all-reduce."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ctrdist.train.gradients import Gradients
+from ctrdist.train.totals import BatchSums
 
 _SUMS = 8
 """Room for the step's sums. It also keeps the gradients aligned for vector instructions."""
@@ -16,14 +18,14 @@ class Bucket:
     statistics. Each `grad` is a view of it."""
 
     def __init__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor], tasks: int) -> None:
-        sizes = [sum(tensor.numel() for tensor in tensors) for tensors in (parameters, buffers)]
-        sizes = [_SUMS, *sizes, 2 * tasks]
+        sizes = [_SUMS, _numel(parameters), _numel(buffers), 2 * tasks]
         self._flat = torch.zeros(sum(sizes), device=parameters[0].device)
-        self.sums, self.gradients, self._all_changes, offset_sums = self._flat.split(sizes)
-        self.each_sum = self.sums.unbind()
+        self.flat_sums, self.gradients, self._all_changes, offset_sums = self._flat.split(sizes)
+        self.sums = BatchSums(*self.flat_sums[: len(BatchSums._fields)].unbind())
         self.offset_sums = offset_sums.view(2, tasks)
         """See `usual_offset.newton_sums`."""
-        self._buffers, self._changes = list(buffers), _views(self._all_changes, buffers)
+        self._buffers = list(buffers)
+        self._changes = _views(self._all_changes, buffers)
         self._before: list[Tensor] = []
         self._origins: list[Tensor] = []
         self._grads = _views(self.gradients, parameters)
@@ -41,21 +43,15 @@ class Bucket:
         """Call this before the forward pass, which may change them."""
         self._before = [buffer.clone() for buffer in self._buffers]
 
-    def start_all_reduce(
-        self,
-        sums: Sequence[Tensor],
-        gradients: Sequence[Tensor],
-        offset_sums: Tensor | None,
-        share: float,
-    ) -> Any:
+    def start_all_reduce(self, gradients: Gradients, share: float) -> dist.Work | None:
         """Returns the work to wait for, or None on one rank.
 
         `share` is this rank's fraction of the batch's rows, which weights its buffers' changes.
         """
-        targets = [*self.each_sum[: len(sums)], *self._grads]
-        torch._foreach_copy_(targets, [*sums, *(g.contiguous() for g in gradients)])
-        if offset_sums is not None:
-            self.offset_sums.copy_(offset_sums)
+        dense = (gradient.contiguous() for gradient in gradients.dense)
+        torch._foreach_copy_([*self.sums, *self._grads], [*gradients.sums, *dense])
+        if gradients.offset_sums is not None:
+            self.offset_sums.copy_(gradients.offset_sums)
         if dist.get_world_size() == 1:
             return None
         if self._buffers:
@@ -82,6 +78,10 @@ class Bucket:
         for buffer, origin, change in zip(self._buffers, self._origins, self._changes, strict=True):
             torch.sub(buffer, origin, out=change)
         self._all_changes.mul_(share)
+
+
+def _numel(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
 
 
 def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

@@ -1,15 +1,18 @@
-"""Evaluates a held-out split, and keeps what a paired test between two models on it needs."""
+"""Evaluates held-out rows, and keeps what a paired test between two models on them needs."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from ctrdist.base.collectives import all_gathered
+from ctrdist.loading.batch import Batch
 from ctrdist.loading.order import dealt
-from ctrdist.metrics.accumulator import TaskMetrics
-from ctrdist.train.loop import evaluate
+from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
+from ctrdist.metrics.reports import Report
+from ctrdist.train.feed import feed
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
 
@@ -18,39 +21,78 @@ BLOCKS = 1009
 
 
 class Evidence(NamedTuple):
-    metrics: dict[str, Any]
+    metrics: Report
     """The split's entry in `result.json`."""
-    curves: dict[str, Any]
+    curves: Report
     """That in `curves.json`. It has each block's `influence` on the job's metric, and a `checksum`
     of the labels and weights in their order, which tells whether two runs had the same rows."""
     influences: list[dict[str, list[float]]]
     """For each task and metric, [BLOCKS]: how far each block of rows moves it."""
 
 
+class _ScoredBatch(NamedTuple):
+    logits: Tensor
+    labels: Tensor
+    """[rows, tasks] both."""
+    weights: Tensor
+    """[rows]"""
+
+
+def evaluate(
+    trainer: Trainer, batches: Iterable[Batch], kept: list[_ScoredBatch] | None = None
+) -> JobMetrics:
+    """The metrics over all ranks' batches. This rank's are also added to any list `kept`."""
+    metrics = JobMetrics(trainer.job, trainer.device)
+    with trainer.clock.counting_as("evaluation"):
+        for batch in feed(batches, trainer.tables, trainer.clock):
+            logits = trainer.logits(batch)
+            metrics.add(logits, batch.labels, batch.weights)
+            if kept is not None:
+                weights = logits.new_ones(len(logits)) if batch.weights is None else batch.weights
+                # Copies, as a view would keep all the rows that were read with the batch.
+                kept.append(_ScoredBatch(logits, batch.labels.clone(), weights.clone()))
+        metrics.join_workers()
+    return metrics
+
+
 def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
-    kept, rank, world = list[Tensor](), trainer.rank, trainer.world
-    metrics = evaluate(trainer, spec.held_out(split, rank, world), kept)
-    outcomes = torch.cat(kept, 1).cpu()
-    turns = dealt(tuple(spec.prepared.splits[split].shards.values()), None, rank, world)
-    places = np.concatenate([turn.first + np.arange(turn.rows) for turn in turns])
-    bits = outcomes[1:, :, 0].nan_to_num(-1).numpy().view(np.uint32).astype(np.uint64)
-    checksum = int(((3 * bits[0] + bits[1]) * (places.astype(np.uint64) + 1) ** 2).sum())
-    blocks = [
-        {
-            name: np.bincount(places % BLOCKS, influence, BLOCKS)
-            for name, influence in own.influences(*outcomes[:, :, task]).items()
-        }
-        for task, own in enumerate(metrics.each)
-    ]
-    parts: list[Any] = [None] * world
-    dist.all_gather_object(parts, (checksum, blocks))
+    kept: list[_ScoredBatch] = []
+    metrics = evaluate(trainer, spec.held_out(split, trainer.rank, trainer.world), kept)
+    logits, labels, row_weights = map(torch.cat, zip(*kept, strict=True))
+    weights = (row_weights[:, None] * metrics.pending.row_factors(labels)).float()
+    numbers = _row_numbers(spec, trainer, split)
+
+    by_block = []
+    for task, task_metrics in enumerate(metrics.each):
+        by_row = task_metrics.influences(logits[:, task], labels[:, task], weights[:, task])
+        by_block.append(
+            {name: np.bincount(numbers % BLOCKS, rows, BLOCKS) for name, rows in by_row.items()}
+        )
+    ranks = all_gathered(by_block)
     influences = [
-        {name: np.sum([part[task][name] for _, part in parts], 0).tolist() for name in names}
-        for task, names in enumerate(blocks)
+        {name: np.sum([rank[task][name] for rank in ranks], 0).tolist() for name in names}
+        for task, names in enumerate(by_block)
     ]
-    curves = metrics.report(TaskMetrics.curves) | {
-        "checksum": f"{sum(c for c, _ in parts) % 2**64:x}"
-    }
+
+    checksum = sum(all_gathered(_checksum(labels[:, 0], weights[:, 0], numbers))) % 2**64
+    curves = metrics.report(TaskMetrics.curves) | {"checksum": f"{checksum:x}"}
     if spec.job.metric in influences[0]:
         curves["influence"] = influences[0][spec.job.metric]
     return Evidence(metrics.report(), curves, influences)
+
+
+def _row_numbers(spec: RunSpec, trainer: Trainer, split: str) -> np.ndarray:
+    """The place of each of this rank's rows in the whole split."""
+    shard_rows = tuple(spec.prepared.splits[split].shards.values())
+    turns = dealt(shard_rows, None, trainer.rank, trainer.world)
+    return np.concatenate([turn.first + np.arange(turn.rows) for turn in turns])
+
+
+def _checksum(labels: Tensor, weights: Tensor, row_numbers: np.ndarray) -> int:
+    """A sum over the rows, so that it doesn't depend on which rank has which."""
+
+    def bits(values: Tensor) -> np.ndarray:
+        return values.nan_to_num(-1).cpu().numpy().view(np.uint32).astype(np.uint64)
+
+    factors = (row_numbers.astype(np.uint64) + 1) ** 2
+    return int(((3 * bits(labels) + bits(weights)) * factors).sum())

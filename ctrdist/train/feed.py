@@ -68,9 +68,12 @@ def feed(batches: Iterable[Batch], tables: ShardedTables, clock: Clock) -> Itera
             clock.lap("exchange")
             yield batch._replace(ids=ids)
 
-    for batch in stage(exchange.wait_for_ids, stage(exchange.wait_for_sizes, map(start, batches))):
+    sent = map(start, batches)
+    sized = stage(exchange.wait_for_sizes, sent)
+    for batch in stage(exchange.wait_for_ids, sized):
         if side:
-            (current := torch.cuda.current_stream()).wait_stream(side)
+            current = torch.cuda.current_stream()
+            current.wait_stream(side)
             dense = batch.dense_features, batch.labels, batch.weights, *batch.history_lengths
             for part in (*batch.ids.parts, *dense):
                 if part is not None:
@@ -80,6 +83,6 @@ def feed(batches: Iterable[Batch], tables: ShardedTables, clock: Clock) -> Itera
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     """Yields each item only after the next one has been produced."""
-    return (
-        item for item, _ in itertools.pairwise(itertools.chain(items, [None])) if item is not None
-    )
+    for item, _ in itertools.pairwise(itertools.chain(items, [None])):
+        assert item is not None
+        yield item

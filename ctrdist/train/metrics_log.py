@@ -12,23 +12,23 @@ from torch.utils.tensorboard import SummaryWriter
 
 from ctrdist import storage
 from ctrdist.config.load import flatten
-from ctrdist.model.inputs import Pooled
 from ctrdist.model.network import Network
 from ctrdist.stored.history import read_lines
+from ctrdist.stored.run_folder import RunFolder
+from ctrdist.train.gradients import HeadInputs
 
 
 class MetricsLog:
-    def __init__(self, run_dir: str, step: int) -> None:
+    def __init__(self, folder: RunFolder, step: int) -> None:
         """Drops what was logged after `step`, as those steps will be trained again."""
-        self.run_dir = run_dir
-        self.earlier = [line for line in read_lines(run_dir) if line["step"] <= step]
+        self._folder = folder
+        self.earlier = [line for line in read_lines(folder.uri) if line["step"] <= step]
         # S3 can't append, so the files are written locally and uploaded with each checkpoint.
-        self._scratch = None if storage.is_local(run_dir) else tempfile.TemporaryDirectory()
-        self._folder = self._scratch.name if self._scratch else run_dir
-        lines = "".join(json.dumps(line) + "\n" for line in self.earlier)
-        storage.write(f"{self._folder}/metrics.jsonl", lines.encode())
-        self._file = open(f"{self._folder}/metrics.jsonl", "ab", buffering=0)  # noqa: SIM115
-        self._board = SummaryWriter(f"{self._folder}/tensorboard", purge_step=step + 1)
+        self._scratch = None if storage.is_local(folder.uri) else tempfile.TemporaryDirectory()
+        local = RunFolder(self._scratch.name) if self._scratch else folder
+        storage.write(local.log, "".join(json.dumps(line) + "\n" for line in self.earlier).encode())
+        self._file = open(local.log, "ab", buffering=0)  # noqa: SIM115
+        self._board = SummaryWriter(local.tensorboard, purge_step=step + 1)
 
     def write(self, line: dict[str, Any]) -> None:
         self._file.write(json.dumps(line).encode() + b"\n")
@@ -38,7 +38,7 @@ class MetricsLog:
                 self._board.add_scalar(name, value, line["step"])
 
     @torch.no_grad()
-    def write_layers(self, network: Network, inputs: tuple[Tensor, Pooled], step: int) -> None:
+    def write_layers(self, network: Network, inputs: HeadInputs, step: int) -> None:
         """Logs layer outputs from an extra forward pass in eval mode, so training is unaffected."""
 
         def record(layer: nn.Module, _: Any, output: Any) -> None:
@@ -58,7 +58,7 @@ class MetricsLog:
         self._board.flush()
         os.fsync(self._file.fileno())
         if self._scratch:
-            storage.copy(self._folder, self.run_dir)
+            storage.copy(self._scratch.name, self._folder.uri)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,111 +1,119 @@
-"""Monitors a run: its logged metrics, its throughput, and a profiler trace."""
+"""Logs a run's loss, metrics and throughput."""
 
-import tempfile
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
-from ctrdist import storage
-from ctrdist.train.loop import Stepped
+from ctrdist.train.callback import Stepped
 from ctrdist.train.metrics_log import MetricsLog
 from ctrdist.train.status import Status
 from ctrdist.train.step import Trainer
 
 _START_STEPS = 3
 """The first N steps include compiling and waiting for data, so throughput leaves them out."""
-_Mark = tuple[int, Counter[str]]
+_WARNED_BATCHES = 10
+"""Skipped rows get a warning until they are as many as this many batches."""
+
+
+class Work(NamedTuple):
+    """Rows, and the seconds that each phase took for them."""
+
+    rows: int
+    seconds: Counter[str]
+
+    def since(self, earlier: "Work") -> "Work":
+        return Work(self.rows - earlier.rows, self.seconds - earlier.seconds)
+
+    @property
+    def rows_per_second(self) -> float | None:
+        """Without the time of evaluation."""
+        training = self.seconds.total() - self.seconds["evaluation"]
+        return self.rows / training if self.rows and training else None
 
 
 class Monitor:
-    """Every worker has a monitor, but only rank 0's writes anything."""
+    """A `Callback`. Every worker has one, but only rank 0's has a log to write."""
 
-    def __init__(self, trainer: Trainer, status: Status, step: int, steps: int) -> None:
-        self.trainer, self.status, self.job = trainer, status, trainer.job
-        self.metrics_log = MetricsLog(self.job.run_dir, step) if trainer.rank == 0 else None
-        self._first_step, self._skipped = step, int(trainer.totals[3])
-        self._started = self._logged = self._mark()
-        self._profiler: torch.profiler.profile | None = None
-        earlier = self.metrics_log.earlier if self.metrics_log else []
-        values = [line["valid"][self.job.metric] for line in earlier if "valid" in line]
-        status.facts |= {"step": step, "steps": steps, "validations": values}
+    def __init__(
+        self, trainer: Trainer, status: Status, log: MetricsLog | None, step: int, steps: int
+    ) -> None:
+        self._trainer = trainer
+        self._job = trainer.job
+        self._status = status
+        self._log = log
+        self._first_step = step
+        self._logged_skipped_rows = trainer.totals.read().skipped_rows
+        self._work_at_start = self._work_at_last_line = self._work_so_far()
+        earlier = log.earlier if log else []
+        validations = [line["valid"][self._job.metric] for line in earlier if "valid" in line]
+        status.facts |= {"step": step, "steps": steps, "validations": validations}
 
-    def observe(self, stepped: Stepped) -> None:
-        step = self.status.facts["step"] = stepped.progress.step
-        if stepped.valid or stepped.last or step % self.job.log.every_steps == 0:
-            if self.metrics_log:
-                self._write(self.metrics_log, stepped)
-            self.trainer.totals[:2] = 0
-        if step == self._first_step + _START_STEPS and not stepped.last:
-            self._started = self._mark()
-        self.trace(step, stepped.last)
-        self.trainer.clock.lap("logging")
+    def after_step(self, stepped: Stepped) -> None:
+        step = stepped.progress.step
+        self._status.facts["step"] = step
+        if stepped.valid or stepped.is_last or step % self._job.log.every_steps == 0:
+            if self._log:
+                self._write(self._log, stepped)
+            self._trainer.totals.reset_loss()
+        if step == self._first_step + _START_STEPS and not stepped.is_last:
+            self._work_at_start = self._work_so_far()
+        self._trainer.clock.lap("logging")
 
-    def speed(self) -> dict[str, Any]:
-        """Rows/s and time per phase, after `_START_STEPS`. Rows/s excludes evaluation time."""
-        rate, seconds = _between(self._started, self._mark())
-        return {"rows_per_second": rate, "seconds": {k: round(v, 3) for k, v in seconds.items()}}
+    def steady_work(self) -> Work:
+        """All since the first `_START_STEPS`."""
+        return self._work_so_far().since(self._work_at_start)
 
-    def _mark(self) -> _Mark:
-        return int(self.trainer.totals[2:].sum()), Counter(self.trainer.clock.seconds())
+    def _work_so_far(self) -> Work:
+        totals = self._trainer.totals.read()
+        rows = int(totals.trained_rows + totals.skipped_rows)
+        return Work(rows, Counter(self._trainer.clock.seconds()))
 
-    def _write(self, metrics_log: MetricsLog, stepped: Stepped) -> None:
-        loss, weight, rows, skipped = self.trainer.totals.tolist()
-        before, self._logged, step = self._logged, self._mark(), stepped.progress.step
-        rate, seconds = _between(before, self._logged)
-        line = {
+    def _write(self, log: MetricsLog, stepped: Stepped) -> None:
+        line = self._line(stepped)
+        log.write(line)
+        inputs = self._trainer.passes.last_inputs
+        if self._job.log.histograms and inputs:
+            log.write_layers(self._trainer.network, inputs, stepped.progress.step)
+        # Another thread publishes the facts, so values are replaced and never changed in place.
+        facts = self._status.facts
+        if stepped.valid:
+            facts["validations"] = [*facts["validations"], stepped.valid[self._job.metric]]
+        facts["metrics"] = facts.get("metrics", {}) | line
+        facts["summary"] = self._summary(line, facts["validations"])
+
+    def _line(self, stepped: Stepped) -> dict[str, Any]:
+        totals, step = self._trainer.totals.read(), stepped.progress.step
+        so_far = self._work_so_far()
+        work = so_far.since(self._work_at_last_line)
+        self._work_at_last_line = so_far
+        line: dict[str, Any] = {
             "step": step,
-            "rows": int(rows),
-            "loss": loss / weight if weight else None,
+            "rows": int(totals.trained_rows),
+            "loss": totals.loss / totals.weight if totals.weight else None,
             "time": time.time(),
-            "lr": self.job.train.lr * stepped.lr_scale,
-            "rows_per_second": rate,
-            "data_wait_seconds": float(seconds["data"]),
+            "lr": self._job.train.lr * stepped.lr_scale,
+            "rows_per_second": work.rows_per_second,
+            "data_wait_seconds": float(work.seconds["data"]),
         }
-        if skipped > self._skipped:
-            line["rows_skipped"] = self._skipped = int(skipped)
-            if skipped < 10 * self.job.train.batch_size:
-                self.status.log(
-                    f"Warning: by step {step}, {skipped:,.0f} rows were skipped, as the loss or "
-                    "gradient of their batch was not finite. Such a batch changes nothing."
+        if totals.skipped_rows > self._logged_skipped_rows:
+            self._logged_skipped_rows = totals.skipped_rows
+            line["rows_skipped"] = int(totals.skipped_rows)
+            if totals.skipped_rows < _WARNED_BATCHES * self._job.train.batch_size:
+                self._status.log(
+                    f"Warning: by step {step}, {totals.skipped_rows:,.0f} rows were skipped, as "
+                    "the loss or gradient of their batch was not finite. Such a batch changes "
+                    "nothing."
                 )
         if stepped.valid:
             line["valid"] = stepped.valid
-            facts = self.status.facts
-            facts["validations"] = [*facts["validations"], stepped.valid[self.job.metric]]
-        metrics_log.write(line)
-        if self.job.log.histograms and self.trainer.last_inputs:
-            metrics_log.write_layers(self.trainer.network, self.trainer.last_inputs, step)
-        self.status.facts["metrics"] = self.status.facts.get("metrics", {}) | line
-        self.status.facts["summary"] = self._summary(line)
+        return line
 
-    def _summary(self, line: dict[str, Any]) -> str:
-        valid = (self.status.facts["validations"] or [None])[-1]
-        parts = {
-            "{:,.0f} rows/s": line["rows_per_second"],
-            "loss {:.4f}": line["loss"],
-            f"valid {self.job.metric} {{:.4f}}": valid,
-        }
-        return ", ".join(text.format(value) for text, value in parts.items() if value is not None)
-
-    def trace(self, step: int, ending: bool = False) -> None:
-        """Starts or ends the profiler as `log.trace_steps` asks, once `step` steps are done."""
-        if not (self.metrics_log and self.job.log.trace_steps):
-            return
-        first, last = self.job.log.trace_steps
-        if self._profiler and (step >= last or ending):
-            self._profiler.stop()
-            with tempfile.TemporaryDirectory() as folder:
-                self._profiler.export_chrome_trace(f"{folder}/trace.json")
-                storage.copy(folder, self.job.run_dir)
-            self._profiler = None
-        elif first - 1 <= step < last and not (ending or self._profiler):
-            self._profiler = torch.profiler.profile()
-            self._profiler.start()
-
-
-def _between(earlier: _Mark, later: _Mark) -> tuple[float | None, Counter[str]]:
-    rows, seconds = later[0] - earlier[0], later[1] - earlier[1]
-    training = seconds.total() - seconds["evaluation"]
-    return rows / training if rows and training else None, seconds
+    def _summary(self, line: dict[str, Any], validations: list[float | None]) -> str:
+        parts = []
+        if line["rows_per_second"] is not None:
+            parts.append(f"{line['rows_per_second']:,.0f} rows/s")
+        if line["loss"] is not None:
+            parts.append(f"loss {line['loss']:.4f}")
+        if validations and validations[-1] is not None:
+            parts.append(f"valid {self._job.metric} {validations[-1]:.4f}")
+        return ", ".join(parts)

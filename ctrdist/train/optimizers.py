@@ -33,9 +33,9 @@ def dense_optimizer(
     }
     optimizer = kinds[train.optimizer](
         [
-            {"params": list(own), "lr": 0.0, "full_lr": lr, "weight_decay": decay}
+            {"params": list(alike), "lr": 0.0, "full_lr": lr, "weight_decay": decay}
             for parameters, lr, decay in groups
-            for _, own in itertools.groupby(parameters, lambda p: p.dtype)  # as fused Adam needs
+            for _, alike in itertools.groupby(parameters, lambda p: p.dtype)  # as fused Adam needs
         ],
         **({"fused": True} if train.optimizer == "adam" else {}),
     )
@@ -65,18 +65,18 @@ def dense_step(optimizer: torch.optim.Optimizer, lr_scale: float, mask: Tensor |
 def _adam_step(optimizer: torch.optim.Adam, mask: Tensor | None) -> None:
     """The kernels of `optimizer.step()`, without its Python, which costs the host 0.3 ms."""
     states = [[optimizer.state[p] for p in group["params"]] for group in optimizer.param_groups]
-    steps = [state["step"] for own in states for state in own]
+    steps = [state["step"] for group_states in states for state in group_states]
     taken = steps[0].new_ones(()) if mask is None else mask.float()
     skip = None if mask is None else 1 - taken
     torch._foreach_add_(steps, [taken] * len(steps))
-    for group, own in zip(optimizer.param_groups, states, strict=True):
+    for group, group_states in zip(optimizer.param_groups, states, strict=True):
         torch._fused_adam_(
             group["params"],
             [parameter.grad for parameter in group["params"]],
-            [state["exp_avg"] for state in own],
-            [state["exp_avg_sq"] for state in own],
+            [state["exp_avg"] for state in group_states],
+            [state["exp_avg_sq"] for state in group_states],
             [],
-            [state["step"] for state in own],
+            [state["step"] for state in group_states],
             lr=group["lr"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
@@ -103,6 +103,8 @@ def scheduled_lr_scale(train: Train, step: int, steps: int) -> float:
     if step < train.warmup_steps:
         return (step + 1) / train.warmup_steps
     done = (step - train.warmup_steps) / (steps - train.warmup_steps)
-    return {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-        train.decay
-    ]
+    if train.decay == "linear":
+        return 1 - done
+    if train.decay == "cosine":
+        return (1 + math.cos(math.pi * done)) / 2
+    return 1

@@ -37,18 +37,18 @@ def installed() -> dict[str, Any]:
     return {name: version(name) for name in names} | {"driver": driver, "cards": cards}
 
 
-def check_versions(found: dict[str, Any], device: str, where: str = _HERE) -> None:
+def check_versions(versions: dict[str, Any], device: str, where: str = _HERE) -> None:
     """Refuses packages that don't go together, and GPUs that FBGEMM has no kernels for."""
-    _check_packages(found, device, where)
+    _check_packages(versions, device, where)
     if device == "cuda":
-        _check_cards(found["fbgemm-gpu"], found["cards"], where)
+        _check_cards(versions["fbgemm-gpu"], versions["cards"], where)
 
 
 def check_own_card(device: torch.device, where: str) -> None:
     """A node with mixed cards passes `check_versions`, so each worker checks the one it got."""
     if device.type == "cuda":
-        found = installed()
-        _check_cards(found["fbgemm-gpu"], [found["cards"][device.index]], where)
+        versions = installed()
+        _check_cards(versions["fbgemm-gpu"], [versions["cards"][device.index]], where)
 
 
 def _check_cards(fbgemm: str, cards: list[tuple[str, int, int]], where: str) -> None:
@@ -66,47 +66,51 @@ def _check_cards(fbgemm: str, cards: list[tuple[str, int, int]], where: str) -> 
         )
 
 
-def _check_packages(found: dict[str, Any], device: str, where: str) -> None:
+def _check_packages(versions: dict[str, Any], device: str, where: str) -> None:
     """Compares version numbers, because importing a mismatched pair ends in a linker error."""
 
     def minor(version: str | None) -> str:
         return ".".join((version or "").split(".")[:2])
 
-    series = minor(found["torch"]) if minor(found["torch"]) in SUPPORTED else next(iter(SUPPORTED))
+    series = (
+        minor(versions["torch"]) if minor(versions["torch"]) in SUPPORTED else next(iter(SUPPORTED))
+    )
     fbgemm, torchrec = SUPPORTED[series]
     # The CUDA build of FBGEMM also runs on CPU, but can be imported only where there is a driver.
-    cuda = device == "cuda" or bool(found["driver"] and found["fbgemm-gpu"])
+    cuda = device == "cuda" or bool(versions["driver"] and versions["fbgemm-gpu"])
     build, other = ("fbgemm-gpu", "fbgemm-gpu-cpu") if cuda else ("fbgemm-gpu-cpu", "fbgemm-gpu")
     wanted = {"torch": f"{series}.0", build: fbgemm, "torchrec": torchrec}
-    wrong = [name for name, version in wanted.items() if minor(found[name]) != minor(version)]
-    if not wrong and not found[other]:
+    wrong = [name for name, version in wanted.items() if minor(versions[name]) != minor(version)]
+    if not wrong and not versions[other]:
         return
     pip = f"{sys.executable if where == _HERE else 'python'} -m pip"
-    commands = [f"{pip} uninstall -y {build} {other}"] if found[other] else []
-    extras = " iopath pyre-extensions tensordict torchmetrics==1.0.3" * (not found["torchrec"])
+    commands = [f"{pip} uninstall -y {build} {other}"] if versions[other] else []
+    extras = (
+        "" if versions["torchrec"] else " iopath pyre-extensions tensordict torchmetrics==1.0.3"
+    )
     commands.append(f"{pip} install torch=={series}.0 {build}=={fbgemm}{extras}")
     commands.append(f"{pip} install --no-deps torchrec=={torchrec}")
-    shown = [*wanted, other] if found[other] else wanted
-    has = ", ".join(f"{name} {found[name] or 'missing'}" for name in shown)
+    shown = [*wanted, other] if versions[other] else wanted
+    has = ", ".join(f"{name} {versions[name] or 'missing'}" for name in shown)
     needs = ", ".join(f"{name} {version}" for name, version in wanted.items())
-    if found["fbgemm-gpu"] and not cuda:
+    if versions["fbgemm-gpu"] and not cuda:
         needs += (
             ", as torch finds no NVIDIA driver here. If this environment is meant for GPUs, leave "
             "it and use a machine that has one"
         )
-    verb = "Otherwise run" if found["fbgemm-gpu"] and not cuda else "Run"
+    verb = "Otherwise run" if versions["fbgemm-gpu"] and not cuda else "Run"
     raise RunError(
         f"{where} has {has}, but training needs {needs}. {verb}:\n  {' && '.join(commands)}"
     )
 
 
 def check_this_machine(job: Job) -> None:
-    found, asked = installed(), job.resources.device
-    if asked == "cuda" and not found["driver"]:
+    versions, asked = installed(), job.resources.device
+    if asked == "cuda" and not versions["driver"]:
         raise JobError("resources.device: this machine has no GPU that torch can use")
-    device = "cuda" if found["driver"] and asked != "cpu" else "cpu"
+    device = "cuda" if versions["driver"] and asked != "cpu" else "cpu"
     check_device(job, device)
-    check_versions(found, device)
+    check_versions(versions, device)
 
 
 def check_device(job: Job, device: str) -> None:

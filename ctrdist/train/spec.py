@@ -12,6 +12,9 @@ from ctrdist.loading.batch import Batch, Reading, read_turns
 from ctrdist.loading.order import Order, dealt
 from ctrdist.prepare.shards import Prepared
 
+_EVALUATION_ROWS = 4096
+"""The smallest batch, over all workers, in which held-out rows are scored."""
+
 
 @dataclass(frozen=True)
 class Update:
@@ -23,10 +26,6 @@ class Update:
     added: list[str]
     """The features that it adds."""
     drops_a_feature: bool
-
-
-_EVALUATION_ROWS = 4096
-"""The smallest batch, over all workers, in which held-out rows are scored."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,16 @@ class RunSpec:
     @property
     def job(self) -> Job:
         return self.origin.job
+
+    @property
+    def steps(self) -> int:
+        """Of all epochs."""
+        return self.origin.epoch_steps * self.job.train.epochs
+
+    @property
+    def rows(self) -> int:
+        """Of all epochs."""
+        return self.prepared.splits["train"].rows * self.job.train.epochs
 
     @property
     def order(self) -> Order:
@@ -63,5 +72,6 @@ class RunSpec:
 
 
 def training_order(job: Job, prepared: Prepared) -> Order:
-    rows, train = tuple(prepared.splits["train"].shards.values()), job.train
+    rows = tuple(prepared.splits["train"].shards.values())
+    train = job.train
     return Order(rows, train.batch_size, train.seed, train.shuffle, train.shuffle_rows)

@@ -26,15 +26,17 @@ def ask_to_stop(run_dir: str) -> None:
 
 
 def clear(run_dir: str) -> None:
-    for name in ("stop", "status.json", "hung"):
-        storage.remove(f"{run_dir}/{name}")
+    folder = RunFolder(run_dir)
+    for uri in (folder.stop, folder.status, folder.hung):
+        storage.remove(uri)
 
 
 class Status:
     """Rank 0's side. A thread writes `status.json`, so that no step waits for storage."""
 
     def __init__(self, run_dir: str) -> None:
-        self.run_dir, self.stop_asked = run_dir, False
+        self.run_dir = run_dir
+        self.stop_asked = False
         self.facts: dict[str, Any] = {"started": time.time(), "notes": []}
         self._written: dict[str, Any] = {}
 
@@ -61,7 +63,9 @@ class Display:
     """The launcher's side: prints the messages, and a progress bar with rows/s and the loss."""
 
     def __init__(self, run_dir: str, log: Logger, bar: bool = True) -> None:
-        self.run_dir, self._log, self._wants_bar = run_dir, log, bar
+        self.run_dir = run_dir
+        self._log = log
+        self._wants_bar = bar
         self.facts: dict[str, Any] = {}
         self._bar: tqdm | None = None
 
@@ -72,7 +76,8 @@ class Display:
 
     def show(self, facts: dict[str, Any]) -> None:
         same_start = facts["started"] == self.facts.get("started")
-        for note in facts["notes"][len(self.facts["notes"]) if same_start else 0 :]:
+        shown = len(self.facts["notes"]) if same_start else 0
+        for note in facts["notes"][shown:]:
             self._log(note)
         self.facts = facts
         if self._wants_bar and "step" in facts:

@@ -85,10 +85,10 @@ def test_bf16_dropout_and_batch_norm_give_the_eager_distribution(tmp_path):
         numbers, found = [*range(steps), 0], []
         batches = feed([next(read_ahead(reading))] * len(numbers), trainer.tables, trainer.clock)
         for number, batch in zip(numbers, batches, strict=True):
-            trainer.totals.zero_()
+            trainer.totals.reset_loss()
             trainer.step(batch, number, 32, 0)
             gradients = [p.grad.flatten() for p in trainer.network.parameters()]
-            found.append(torch.cat([trainer.totals[:1].float() / 32, *gradients]).cpu())
+            found.append(torch.cat([trainer.totals.tensor[:1].float() / 32, *gradients]).cpu())
         return torch.stack(found), trainer.network.head.mlp.rest[0].running_var.cpu()
 
     changes = {"model.mlp": {"batch_norm": True, "dropout": 0.3}, "train.precision": "bf16"}

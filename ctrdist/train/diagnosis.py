@@ -1,0 +1,101 @@
+"""Why a model is likely to have broken, and which checkpoint is from before that."""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrdist.checkpoint.stored import committed, open_checkpoint
+from ctrdist.config.job import Job
+from ctrdist.errors import Damaged
+from ctrdist.formats.arrays import is_list
+from ctrdist.loading.order import dealt
+from ctrdist.model.network import Network
+from ctrdist.prepare.shards import read_units
+from ctrdist.stored.history import read_lines
+from ctrdist.train.spec import RunSpec
+
+_LARGE = 1e4
+"""An input of this size can make a loss overflow."""
+_SEARCHED_ROWS = 2**18
+
+
+class _Suspect(NamedTuple):
+    column: str
+    """The user's name for it."""
+    advice: str
+
+
+def likely_cause(spec: RunSpec, network: Network, split: str) -> str:
+    train, tables = spec.job.train, spec.job.tables
+    rates = (
+        f"train.lr={train.lr:g} with {train.optimizer}, "
+        f"tables.lr={tables.lr:g} with {tables.optimizer}"
+    )
+    rows = _sample(spec, split, _SEARCHED_ROWS)
+    sizes = {
+        suspect: _largest_magnitude(rows[encoded])
+        for encoded, suspect in _suspects(spec, network).items()
+        if encoded in rows.column_names
+    }
+    if max(sizes.values(), default=0) < _LARGE:
+        return f"The likely cause is too high a learning rate ({rates}); lower it in a new run_dir"
+    largest = max(sizes, key=lambda suspect: sizes[suspect])
+    return (
+        f"The likely cause is the column {largest.column!r}, which reaches {sizes[largest]:.3g}; "
+        f"{largest.advice}. If not, lower the learning rates ({rates})"
+    )
+
+
+def last_good_checkpoint(job: Job, trained_rows: float) -> str | None:
+    """The newest one whose weights went on to give a finite loss, and for clicks a sane one."""
+    highest = sum(task.weight * task.objective.highest_sane_loss(job) for task in job.all_tasks)
+    high_steps = [line["step"] for line in read_lines(job.run_dir) if (line["loss"] or 0) > highest]
+    first_high_step = min(high_steps, default=math.inf)
+    for uri in committed(job.run_dir):
+        with contextlib.suppress(Damaged):
+            checkpoint = open_checkpoint(uri)
+            is_early = checkpoint.progress.step < first_high_step - 1
+            if is_early and checkpoint.totals().trained_rows < trained_rows:
+                return uri
+    return None
+
+
+def label_deviation(spec: RunSpec, task: int, rows: int) -> float:
+    """From a sample of the training rows, because older prepared data doesn't record it."""
+    labels = _sample(spec, "train", rows)[spec.layout.labels[task]].to_numpy().astype(float)
+    errors = labels - spec.prepared.splits["train"].label_means[task]
+    return float(np.sqrt(np.nanmean(errors**2)))
+
+
+def _suspects(spec: RunSpec, network: Network) -> dict[str, _Suspect]:
+    """The inputs whose size matters, by their encoded column."""
+    layout, job = spec.layout, spec.job
+    suspects = {"weight": _Suspect(job.data.weight or "", "rescale it")}
+    for encoded, task in zip(layout.labels, job.all_tasks, strict=True):
+        is_standardised = task.objective.is_linear and network.label_moments is not None
+        if not is_standardised:
+            suspects[encoded] = _Suspect(task.label, "rescale it")
+    for k, name in enumerate(layout.vectors):
+        suspects[f"vector{k}"] = _Suspect(name, "rescale it")
+    for j, name in enumerate(layout.numbers):
+        suspects[f"x{j}"] = _Suspect(name, "give it `scale: log` or `buckets`")
+    for i, lookup in enumerate(layout.lookups):
+        suspects[f"value{i}"] = _Suspect(lookup.field, "rescale its values")
+    return suspects
+
+
+def _sample(spec: RunSpec, split: str, rows: int) -> pa.Table:
+    shards = spec.prepared.splits[split].shards
+    uris = list(shards)
+    turns = dealt(tuple(shards.values()), rows, rank=0, world=1)
+    row_groups = (turn.unit for turn in turns if turn.unit)
+    return read_units((uris[shard], group) for shard, group in row_groups)
+
+
+def _largest_magnitude(column: pa.ChunkedArray) -> float:
+    values = pc.list_flatten(column) if is_list(column.type) else column
+    return float(np.nanmax(np.abs(values), initial=0))

@@ -1,0 +1,145 @@
+"""The head's forward and backward pass over one rank's rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctrdist.config.job import Job
+from ctrdist.features.layout import Layout
+from ctrdist.metrics.pending import with_expected_labels
+from ctrdist.model.inputs import Pooled
+from ctrdist.model.network import Network
+from ctrdist.model.positions import Jagged
+from ctrdist.tables.exchange import Groups
+from ctrdist.train import runtime
+from ctrdist.train.feed import DeviceBatch
+from ctrdist.train.totals import BatchSums
+
+
+class HeadInputs(NamedTuple):
+    dense_features: Tensor
+    pooled: Pooled
+
+
+class Gradients(NamedTuple):
+    """This rank's part of the gradient of a batch's mean loss."""
+
+    sums: BatchSums
+    dense: Sequence[Tensor]
+    """For each of `HeadPasses.parameters`."""
+    sparse: Groups
+    """For the looked-up embeddings."""
+    offset_sums: Tensor | None
+    """See `Network.usual_offset_sums`."""
+
+
+class HeadPasses:
+    def __init__(
+        self, job: Job, layout: Layout, network: Network, bf16: bool, compiled: bool
+    ) -> None:
+        self._network = network
+        self._layout = layout
+        self._batch_size = job.train.batch_size
+        self._bf16 = bf16
+        self._compiled = compiled
+        self._device = device = network.bias.device
+        self.parameters = [p for p in network.parameters() if p.requires_grad]
+        self.last_inputs: HeadInputs | None = None
+        self._task_weights = torch.tensor([task.weight for task in job.all_tasks], device=device)
+        is_funnel = any(task.after is not None for task in job.all_tasks)
+        self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
+        # Turning a Python number into a tensor on a GPU takes a kernel or a wait, so they are kept.
+        self._constant = functools.cache(lambda x: torch.full((), float(x), device=device))
+        self._fast_passes = runtime.compiled(self._passes, device) if compiled else self._passes
+
+    def gradients(self, batch: DeviceBatch, looked_up: Groups, batch_rows: int) -> Gradients:
+        """The backward pass stops at the embeddings, because a fused table is updated as soon as a
+        gradient reaches it. `batch_rows` counts the rows of all ranks."""
+        rows = len(batch.labels)
+        embeddings = [group.requires_grad_() for group in looked_up.values()]
+        wanted = [*self.parameters, *embeddings]
+        if rows:
+            self.last_inputs = self.inputs(batch, looked_up)
+            # The passes are compiled for one shape: this rank's rows of a full batch, which may be
+            # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
+            has_usual_shape = rows == len(embeddings[0]) or batch_rows == self._batch_size
+            passes = self._fast_passes if has_usual_shape else self._passes
+            if self._compiled:
+                torch.compiler.cudagraph_mark_step_begin()
+            scale = self._constant(1 / batch_rows)
+            loss, offset_sums, gradients = passes(
+                wanted, scale, self.last_inputs, batch.labels, batch.weights
+            )
+        else:
+            loss = self._constant(0)
+            offset_sums = torch.zeros(2, len(self._task_weights), device=self._device)
+            gradients = [torch.zeros_like(tensor) for tensor in wanted]
+        dense = gradients[: len(self.parameters)]
+        sparse = [gradient.contiguous() for gradient in gradients[len(self.parameters) :]]
+        row_count = self._constant(rows)
+        sums = BatchSums(
+            loss=loss,
+            weight=row_count if batch.weights is None else batch.weights.sum(),
+            rows_if_trained=row_count,
+            rows_if_skipped=row_count,
+            # An embedding's gradient can be NaN while the loss and the head's gradients are finite.
+            sparse_square=_squared_norm(sparse),
+        )
+        return Gradients(sums, dense, dict(zip(looked_up, sparse, strict=True)), offset_sums)
+
+    def inputs(self, batch: DeviceBatch, looked_up: Groups) -> HeadInputs:
+        """Drops the padding rows, and pools the histories.
+
+        Their shapes change with every batch, so that is done here, outside the compiled loss.
+        """
+        layout, rows = self._layout, len(batch.labels)
+        padded = [group for group in layout.groups if len(looked_up[group]) > rows]
+        groups = looked_up | {group: looked_up[group][:rows] for group in padded}
+        if not layout.histories:
+            return HeadInputs(batch.dense_features, Pooled(groups, {}))
+        positions = [
+            Jagged(lengths, batch.bag_counts[history.lookups[0]])
+            for history, lengths in zip(layout.histories, batch.history_lengths, strict=True)
+        ]
+        in_bf16 = self._bf16 and self._network.training
+        with torch.autocast(self._device.type, torch.bfloat16, in_bf16):
+            pooled = self._network.inputs.pool_histories(groups, positions)
+        return HeadInputs(batch.dense_features, pooled)
+
+    def _passes(
+        self,
+        wanted: list[Tensor],
+        scale: Tensor,
+        inputs: HeadInputs,
+        labels: Tensor,
+        weights: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
+        """The summed loss, the offset's sums, and the gradients of `scale` times that loss."""
+        network = self._network
+        with torch.autocast(self._device.type, torch.bfloat16, self._bf16):
+            separate = network.separate_logits(inputs.dense_features, inputs.pooled)
+        if self._fills_pending:
+            labels = with_expected_labels(network.tasks, labels, separate)
+        loss = self._summed_loss(network.joint(separate), labels, weights)
+        offset_sums = network.usual_offset_sums(separate, inputs.pooled, labels, weights)
+        # Nothing is computed after `grad`: where it breaks the graph, that would be another graph.
+        total = loss.detach()
+        return total, offset_sums, torch.autograd.grad(loss, wanted, scale, materialize_grads=True)
+
+    def _summed_loss(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        """[rows, tasks] twice, and [rows]. A missing label is NaN, and adds nothing."""
+        is_missing = labels.isnan()
+        losses = self._network.losses(logits, labels.masked_fill(is_missing, 0))
+        losses = losses.masked_fill(is_missing, 0) * self._task_weights
+        if weights is not None:
+            losses = losses * weights[:, None]
+        return losses.sum()
+
+
+def _squared_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """A dot product reads each contiguous tensor once, and writes no copy of it."""
+    first, *others = (torch.dot(tensor.view(-1), tensor.view(-1)) for tensor in tensors)
+    return sum(others, first)
