@@ -79,12 +79,13 @@ def _suspects(spec: RunSpec, network: Network) -> dict[str, _Suspect]:
         is_standardised = task.objective.is_linear and network.label_moments is not None
         if not is_standardised:
             suspects[encoded] = _Suspect(task.label, "rescale it")
-    for k, name in enumerate(layout.vectors):
-        suspects[f"vector{k}"] = _Suspect(name, "rescale it")
-    for j, name in enumerate(layout.numbers):
-        suspects[f"x{j}"] = _Suspect(name, "give it `scale: log` or `buckets`")
-    for i, lookup in enumerate(layout.lookups):
-        suspects[f"value{i}"] = _Suspect(lookup.field, "rescale its values")
+    for name, encoded in layout.vector_columns.items():
+        suspects[encoded] = _Suspect(name, "rescale it")
+    for name, encoded in layout.number_columns.items():
+        suspects[encoded] = _Suspect(name, "give it `scale: log` or `buckets`")
+    for lookup, columns in zip(layout.lookups, layout.lookup_columns, strict=True):
+        if columns.values:
+            suspects[columns.values] = _Suspect(lookup.field, "rescale its values")
     return suspects
 
 
