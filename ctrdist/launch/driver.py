@@ -44,20 +44,26 @@ class Driver:
     """Holds the connection to Ray, once there is one, with room for `runs` runs at a time."""
 
     def __init__(self, job: Job, log: Logger, stack: contextlib.ExitStack, runs: int) -> None:
-        self.job, self.log, self._stack, self._runs = job, log, stack, runs
+        self.job = job
+        self.log = log
+        self._stack = stack
+        self._runs = runs
+        self._cluster: Cluster | None = None
         self.on_cluster = bool(job.resources.cluster_address) or _caller_has_a_cluster()
 
-    @functools.cached_property
-    def cluster(self) -> "Cluster":
+    def connect(self) -> "Cluster":
+        """The first call connects, and the connection lasts as long as the command."""
         from ctrdist.launch.on_ray.cluster import connected
 
-        return self._stack.enter_context(connected(self.job.resources, self._runs))
+        if self._cluster is None:
+            self._cluster = self._stack.enter_context(connected(self.job.resources, self._runs))
+        return self._cluster
 
     @functools.cached_property
     def needs(self) -> "Needs":
         from ctrdist.launch.on_ray.capacity import needs_of
 
-        return needs_of(self.job, self.cluster, self._runs, self.log)
+        return needs_of(self.job, self.connect(), self._runs, self.log)
 
     def prepare(self, preparation: Preparation, to_train: bool = True) -> Prepared:
         existing = preparation.existing()
@@ -79,11 +85,14 @@ class Driver:
     def _check_cluster(self, preparation: Preparation, to_train: bool, needs_cpus: bool) -> None:
         from ctrdist.launch.on_ray import preflight
 
-        needs = self.needs if self.cluster and to_train else None
+        self.connect()
+        needs = self.needs if to_train else None
         if needs_cpus:
             preflight.wait_for_a_cpu(self.log)
-        ends = [file.uri for files in preparation.files.values() for file in (files[0], files[-1])]
-        preflight.check_nodes(self.job, ends, needs, self.log)
+        sample: list[str] = []
+        for files in preparation.files.values():
+            sample += [files[0].uri, files[-1].uri]
+        preflight.check_nodes(self.job, sample, needs, self.log)
 
 
 def prepare(job: Job, log: Logger) -> Prepared:
@@ -98,8 +107,8 @@ def train(
     with _driving(job, log) as driver:
         alone = job.resources.worker_range == (1, 1) and not driver.on_cluster
         # Training uses torch's default process group, so it can't join a caller's.
-        here = alone and not callbacks and not dist.is_initialized()
-        if not here:
+        in_this_process = alone and not callbacks and not dist.is_initialized()
+        if not in_this_process:
             with collector_paused():
                 from ctrdist.launch.on_ray import trainer
 
@@ -108,7 +117,7 @@ def train(
         with tracked(spec.job, log):
             if spec.finished:
                 log(f"The run in {job.run_dir} is already finished.")
-            elif here:
+            elif in_this_process:
                 with _stop_event(on_signals) as stop:
                     train_here(spec, log, stop)
             else:
@@ -124,20 +133,22 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
 
     if not job.tune:
         raise JobError("the job has no `tune` section; see docs/tuning.md")
-    numbers, concurrent = range(job.tune.trials), job.tune.concurrent
+    numbers = range(job.tune.trials)
+    concurrent = job.tune.concurrent
     job = settled(job, f"{job.run_dir}/trials/0").job  # so that all trials get the same defaults
     if "valid" not in job.data.splits:
         raise JobError("tune needs data.valid, or data.split.valid")
     for number in numbers:
         check_model(trials.trial_job(job, number))
     with _driving(job, log, concurrent) as driver:
-        if None in [trials.record(job, number) for number in numbers]:
+        records = [trials.record(job, number) for number in numbers]
+        if None in records:
             prepared = driver.prepare(preparation_for(trials.trial_job(job, 0), log))
             splits = {name: split for name, split in prepared.splits.items() if name != "test"}
             schedule(job, dataclasses.replace(prepared, splits=splits), driver.needs, log)
-        found = trials.conclude(job)
+        best_first = trials.conclude(job)
     log(f"The best job is {job.run_dir}/best.yaml.")
-    return found
+    return best_first
 
 
 def _stop_event(on_signals: bool) -> contextlib.AbstractContextManager[threading.Event]:
@@ -171,6 +182,8 @@ def _engine(resources: Resources, on_ray: bool) -> Iterator[Engine]:
 
 def _caller_has_a_cluster() -> bool:
     """Whether the calling program has joined a Ray cluster that is more than this machine."""
-    if not (ray := sys.modules.get("ray")) or not ray.is_initialized():
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
         return False
-    return sum(node["Alive"] for node in ray.nodes()) > 1 or "CPU" not in ray.cluster_resources()
+    live_nodes = [node for node in ray.nodes() if node["Alive"]]
+    return len(live_nodes) > 1 or "CPU" not in ray.cluster_resources()

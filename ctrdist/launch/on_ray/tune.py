@@ -8,7 +8,9 @@ import time
 from typing import Any
 
 import ray
+import torch
 from ray import tune
+from ray.tune.experiment import Trial
 from ray.tune.schedulers import ASHAScheduler
 
 from ctrdist import storage
@@ -31,7 +33,7 @@ def schedule(job: Job, prepared: Prepared, needs: Needs, log: Logger) -> None:
     assert job.tune
     logging.getLogger("ray.tune").setLevel(logging.ERROR)
     # A trial only drives its workers. It runs on this node, which the autoscaler won't remove.
-    here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    on_this_node = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     trainable = tune.with_parameters(
         _fenced_trial,
         job=job,
@@ -42,16 +44,17 @@ def schedule(job: Job, prepared: Prepared, needs: Needs, log: Logger) -> None:
     )
 
     class TrialRecorder(tune.Callback):
-        def on_trial_complete(self, trial: Any, **_: Any) -> None:
+        def on_trial_complete(self, trial: Trial, **_: Any) -> None:
+            number = trial.config["trial"]
             # Tune doesn't wait for a trial that it stops, so that one's record is written here.
-            if not trials.record(job, number := trial.config["trial"]):
+            if not trials.record(job, number):
                 validations = json.loads(trial.last_result["validations"])
                 trials.write_record(job, number, validations, "stopped early")
             log(f"Trial {number} has ended.")
 
     with tempfile.TemporaryDirectory() as unused:  # the trials' folders hold all state
         results = tune.Tuner(
-            tune.with_resources(trainable, here),
+            tune.with_resources(trainable, on_this_node),
             param_space={"trial": tune.grid_search(list(range(job.tune.trials)))},
             tune_config=tune.TuneConfig(
                 metric="score",
@@ -63,8 +66,9 @@ def schedule(job: Job, prepared: Prepared, needs: Needs, log: Logger) -> None:
             ),
             run_config=tune.RunConfig(storage_path=unused, verbose=0, callbacks=[TrialRecorder()]),
         ).fit()
-    for error in results.errors:
-        raise RunError(f"a trial failed: {str(error).strip().splitlines()[-1]}")
+    if results.errors:
+        last_line = str(results.errors[0]).strip().splitlines()[-1]
+        raise RunError(f"a trial failed: {last_line}")
     if not all(trials.record(job, number) for number in range(job.tune.trials)):
         raise Stopped("the search was stopped; the same command resumes")
 
@@ -75,37 +79,49 @@ def _fenced_trial(config: dict[str, int], fences: Any, **arguments: Any) -> None
         _trial(config, **arguments)
 
 
-def _trial(config: dict[str, int], job: Job, prepared: Prepared, needs: Needs, head: Any) -> None:
+def _trial(
+    config: dict[str, int],
+    job: Job,
+    prepared: Prepared,
+    needs: Needs,
+    head: type[torch.nn.Module] | None,
+) -> None:
     """Reports each validation. When the scheduler stops the trial, `report` raises SystemExit."""
     if head:
         heads.register(head, job.model.head)
-    number, reported = config["trial"], list[float | None]()
+    number = config["trial"]
+    reported: list[float | None] = []
 
     def report(validations: list[float | None]) -> None:
         for value in validations[len(reported) :]:
             reported.append(value)
             tune.report({"score": trials.score(job, reported), "validations": json.dumps(reported)})
 
-    if record := trials.record(job, number):  # replay an ended trial to the scheduler
+    record = trials.record(job, number)
+    if record:  # replay an ended trial to the scheduler
         report(record["validations"] or [None])
         return
-    own, facts = trials.trial_job(job, number), dict[str, Any]()
-    spec, stop = resolve_run(own, lambda _: prepared, discard), threading.Event()
+    trial_job = trials.trial_job(job, number)
+    spec = resolve_run(trial_job, lambda _: prepared, discard)
+    facts: dict[str, Any] = {}
+    stop = threading.Event()
 
     def train() -> None:
-        with tracked(own, discard):
+        with tracked(trial_job, discard):
             train_on_ray(spec, needs, discard, stop, facts.update, bar=False)
 
     run = in_background(train)
     try:
         while not run.done():
             report(facts.get("validations", []))
-            time.sleep(status.poll_seconds(own.run_dir))
+            time.sleep(status.poll_seconds(trial_job.run_dir))
     finally:
         stop.set()
         error = run.exception()
-    if not isinstance(error, JobError | None):
+    if error and not isinstance(error, JobError):
         raise RunError(str(error))
-    validations = [line["valid"][job.metric] for line in read_lines(own.run_dir) if "valid" in line]
+    validations = [
+        line["valid"][job.metric] for line in read_lines(trial_job.run_dir) if "valid" in line
+    ]
     trials.write_record(job, number, validations, f"failed: {error}" if error else "finished")
     report(validations or [None])
