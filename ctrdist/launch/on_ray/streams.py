@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,17 +11,18 @@ import numpy as np
 import pyarrow as pa
 import ray
 from ray import cloudpickle
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ctrdist.base.process import reuse_freed_memory
 from ctrdist.base.threads import in_background
 from ctrdist.errors import JobError
-from ctrdist.launch.on_ray.nodes import live_nodes
-from ctrdist.launch.on_ray.ray_internals import SleepWhenAhead
+from ctrdist.launch.on_ray.nodes import live_nodes, preferably_on
+from ctrdist.launch.on_ray.pace import Pace
 from ctrdist.loading.batch import ROUNDS_AT_ONCE, Batch, Reading
 
 _ROUNDS_PER_EXECUTION = 4096
 """Rounds per Ray Data execution. Starting one takes seconds, and longer with more rounds."""
+_TASKS_PER_READER = ROUNDS_AT_ONCE + 1
+"""One more than a reader works on, so that it never waits for Ray Data to send the next."""
 
 
 def stream(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterator[Batch]:
@@ -30,12 +32,13 @@ def stream(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterato
     """
     if not reading.rounds:
         return
-    first, later = reading.read(reading.rounds[0]), _from_actors(reading, readers, placement)
-    starting = in_background(lambda: list(itertools.islice(later, 1)))
-    while first:
-        yield first.pop(0)
-    yield from starting.result()
-    yield from later
+    first_round = reading.read(reading.rounds[0])
+    later_batches = _from_actors(reading, readers, placement)
+    next_batch = in_background(lambda: list(itertools.islice(later_batches, 1)))
+    while first_round:
+        yield first_round.pop(0)  # frees each batch once it is trained on
+    yield from next_batch.result()
+    yield from later_batches
 
 
 def _from_actors(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterator[Batch]:
@@ -52,41 +55,61 @@ def _from_actors(reading: Reading, readers: int, placement: dict[str, Any]) -> I
 def _execution(
     reading: Reading, rounds: range, readers: int, placement: dict[str, Any]
 ) -> Iterator[Batch]:
+    """The readers wait for the worker, and Ray Data holds nothing back. If it did, its executor,
+    a thread of the worker's process, would spin and take the GIL from the step."""
+    pace = Pace(lead=4 * (readers + 1))
+
     class Reader:
         """An actor, not a task: Ray would kill a task's idle process between two rounds."""
 
-        def __call__(self, block: pa.Table) -> pa.Table:
+        def __init__(self) -> None:
             reuse_freed_memory()
+            self._at_once = threading.Semaphore(ROUNDS_AT_ONCE)
+
+        def __call__(self, block: pa.Table) -> pa.Table:
+            number = block["round"][0].as_py()
+            pace.wait_for_turn(rounds.index(number))
             try:
-                return _as_block(reading.read(block["round"][0].as_py()))
+                with self._at_once:
+                    return _as_block(reading.read(number))
             except (JobError, OSError) as error:  # Ray would wrap it in pages of traceback
                 return pa.table({"error": [cloudpickle.dumps(error)]})
 
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # until Ray 2.64
-    dataset = ray.data.from_blocks([pa.table({"round": [number]}) for number in rounds])
-    context, options = dataset.context, dataset.context.execution_options
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.target_max_block_size = None
-    context.custom_execution_callback_classes = [SleepWhenAhead]
-    row_bytes = 8 * int(sum(reading.layout.embeddings_per_row) + reading.layout.dense_width)
-    round_bytes = reading.order.round_steps * reading.order.share(reading.world) * row_bytes
-    memory = 4 * (readers + 1) * round_bytes
-    options.resource_limits = options.resource_limits.copy(object_store_memory=memory)
-    options.preserve_order = True
+    # All of a reader's tasks may be waiting for their turn. The spare thread lets it read an
+    # earlier round again, which the worker needs if that round was lost with a node.
     pool = ray.data.ActorPoolStrategy(
         size=readers,
-        max_tasks_in_flight_per_actor=ROUNDS_AT_ONCE + 1,
-        max_concurrent_calls_per_actor=ROUNDS_AT_ONCE,
+        max_tasks_in_flight_per_actor=_TASKS_PER_READER,
+        max_concurrent_calls_per_actor=_TASKS_PER_READER + 1,
         enable_true_multi_threading=True,
     )
-    blocks = dataset.map_batches(
+    blocks = _dataset_of(rounds).map_batches(
         Reader, batch_size=None, batch_format="pyarrow", num_cpus=0, compute=pool, **placement
     )
     for block in blocks.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         if "error" in block.column_names:
             raise cloudpickle.loads(block["error"][0].as_py())
         yield from _as_batches(block)
+        pace.take()
+    pace.close()
+
+
+def _dataset_of(rounds: range) -> "ray.data.Dataset":
+    """A block for each round's number."""
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # until Ray 2.64
+    dataset = ray.data.from_blocks([pa.table({"round": [number]}) for number in rounds])
+    context = dataset.context
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    context.target_max_block_size = None
+    context.execution_options.preserve_order = True
+    context.op_resource_reservation_enabled = False  # these two turn off Ray Data's backpressure
+    context.downstream_capacity_backpressure_ratio = None
+    # A reader that waits for its turn is not hung. The worker's watchdog finds real hangs.
+    context.execution_no_progress_timeout_s = -1
+    context.issue_detectors_config.detectors = []
+    return dataset
 
 
 def reader_placement(cpus_wanted: int) -> dict[str, Any]:
@@ -95,12 +118,15 @@ def reader_placement(cpus_wanted: int) -> dict[str, Any]:
     Otherwise they spread over all nodes, including those that join later, except nodes without
     CPUs, such as the head node.
     """
-    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in live_nodes()}
-    if cpus[here := ray.get_runtime_context().get_node_id()] >= cpus_wanted:
-        return {"scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=True)}
-    without = ",".join(node for node, count in cpus.items() if not count)
-    selector = {"label_selector": {"ray.io/node-id": f"!in({without})"}} if without else {}
-    return {"scheduling_strategy": "SPREAD", **selector}
+    cpus = {node.id: node.cpus for node in live_nodes()}
+    this_node = ray.get_runtime_context().get_node_id()
+    if cpus[this_node] >= cpus_wanted:
+        return {"scheduling_strategy": preferably_on(this_node)}
+    placement: dict[str, Any] = {"scheduling_strategy": "SPREAD"}
+    without_cpus = [node_id for node_id, count in cpus.items() if count == 0]
+    if without_cpus:
+        placement["label_selector"] = {"ray.io/node-id": f"!in({','.join(without_cpus)})"}
+    return placement
 
 
 def _as_block(batches: Sequence[Batch]) -> pa.Table:
@@ -108,7 +134,8 @@ def _as_block(batches: Sequence[Batch]) -> pa.Table:
     columns = {}
     for name, arrays in zip(Batch._fields, zip(*batches, strict=True), strict=True):
         offsets = np.cumsum([0, *(0 if array is None else len(array) for array in arrays)])
-        values = np.concatenate([a for a in arrays if a is not None] or [np.zeros(0, np.int32)])
+        present = [array for array in arrays if array is not None]
+        values = np.concatenate(present) if present else np.zeros(0, np.int32)
         absent = pa.array([array is None for array in arrays])
         columns[name] = pa.LargeListArray.from_arrays(offsets, values, mask=absent)
     return pa.table(columns)

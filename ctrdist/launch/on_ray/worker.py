@@ -42,10 +42,13 @@ class Assignment:
     threads: int
     head: type[torch.nn.Module] | None
     """The class of a head that the worker can't import."""
+    ray_folder: str
+    """Where Ray Train keeps its own files of the run."""
 
 
 def run(assignment: Assignment) -> None:
-    rank, address = ray.train.get_context().get_world_rank(), ray.util.get_node_ip_address()
+    rank = ray.train.get_context().get_world_rank()
+    address = ray.util.get_node_ip_address()
     for logger in (None, "ray.train"):  # FBGEMM and Ray Train would fill the job's log
         logging.getLogger(logger).setLevel(logging.WARNING)
     with named_failures(f"rank {rank} on {address}"):
@@ -72,7 +75,7 @@ def named_failures(where: str) -> Iterator[None]:
 
 
 def _run(assignment: Assignment, rank: int, address: str) -> None:
-    job, context = assignment.spec.job, ray.train.get_context()
+    job = assignment.spec.job
     runtime.check_versions(runtime.installed(), assignment.device, f"the node {address}")
     if not storage.exists(job.folder.job):
         raise JobError(f"the node {address} can't see {job.run_dir}; {SHARED_STORAGE}")
@@ -91,9 +94,11 @@ def _run(assignment: Assignment, rank: int, address: str) -> None:
     _choose_interface(address, job.resources.interface)
     _join(rank, address, device, job.resources.timeout_seconds)
     readers = job.resources.readers_per_worker
-    placement = reader_placement(context.get_local_world_size() * (assignment.threads + readers))
+    workers_on_node = ray.train.get_context().get_local_world_size()
+    placement = reader_placement(workers_on_node * (assignment.threads + readers))
     batches = functools.partial(stream, readers=readers, placement=placement)
-    with reporting(status := Status(job.run_dir)):
+    status = Status(job.run_dir)
+    with reporting(status, assignment.ray_folder):
         work(assignment.spec, device, batches, node=address, status=status)
 
 
@@ -101,8 +106,13 @@ def _choose_interface(address: str, interface: str | None) -> None:
     interfaces = psutil.net_if_addrs()
     if interface and interface not in interfaces:
         raise JobError(f"resources.interface: {address} has only {', '.join(interfaces)}")
-    own = (name for name, found in interfaces.items() if any(a.address == address for a in found))
-    if name := interface or os.environ.get("GLOO_SOCKET_IFNAME") or next(own, None):
+    with_node_address = (
+        name
+        for name, entries in interfaces.items()
+        if any(entry.address == address for entry in entries)
+    )
+    name = interface or os.environ.get("GLOO_SOCKET_IFNAME") or next(with_node_address, None)
+    if name:
         os.environ["GLOO_SOCKET_IFNAME"] = name
     if interface or name == "lo":
         os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
@@ -112,15 +122,17 @@ def _join(rank: int, address: str, device: torch.device, timeout: float) -> None
     """Starts the process group on the node's address. Ray's set-up listens on every interface."""
     world = ray.train.get_context().get_world_size()
     listener = socket.create_server((address, 0), backlog=4096) if rank == 0 else None
-    meeting = in_background(lambda: broadcast_from_rank_zero(listener and listener.getsockname()))
+    listening_at = listener.getsockname() if listener else None
+    meeting = in_background(lambda: broadcast_from_rank_zero(listening_at))
     if not wait([meeting], max(timeout, LINK_SECONDS)).done:
         raise Lost(f"rank {rank} on {address} waited in vain for the other workers to start")
-    host, port = meeting.result()[:2]
+    host, port, *_ = meeting.result()
     # On its timeout, NCCL aborts the process with no message, so the watchdog must fire first.
     limit = timedelta(seconds=timeout + LINK_SECONDS)
 
     def connect() -> None:
-        descriptor, cuda = listener.detach() if listener else None, device.type == "cuda"
+        descriptor = listener.detach() if listener else None
+        cuda = device.type == "cuda"
         store = dist.TCPStore(host, port, world, rank == 0, limit, master_listen_fd=descriptor)
         if cuda:
             torch.cuda.set_device(device)  # the current device is per thread
@@ -132,7 +144,8 @@ def _join(rank: int, address: str, device: torch.device, timeout: float) -> None
             timeout=limit,
             device_id=device if cuda else None,
         )
-        dist.all_reduce(ones := torch.ones(2**18, device=device))
+        ones = torch.ones(2**18, device=device)
+        dist.all_reduce(ones)
         if not ones.eq(world).all():
             raise RuntimeError("a wrong sum came back")
 

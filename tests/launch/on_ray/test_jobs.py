@@ -11,7 +11,10 @@ import pytest
 import ray
 
 from ctrdist.launch.on_ray import jobs
+from ctrdist.launch.on_ray.private import VERSIONS
 from tests.jobs import job_file, make_job
+
+SILENCE = object()
 
 
 @pytest.fixture
@@ -24,8 +27,10 @@ def submit(tmp_path, command, monkeypatch):
 
 
 @pytest.fixture
-def dashboard():
+def dashboard(monkeypatch):
     """Answers by the longest key of `answers` in the request's line, and keeps the bodies."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    test_ended = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
@@ -34,6 +39,9 @@ def dashboard():
             key = max(
                 (key for key in server.answers if key in f"{self.command} {self.path}"), key=len
             )
+            if server.answers[key] is SILENCE:
+                test_ended.wait()
+                return
             status, content = server.answers[key]
             self.send_response(status)
             self.end_headers()
@@ -48,6 +56,7 @@ def dashboard():
         server.url, server.bodies = f"http://127.0.0.1:{server.server_port}", {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
+        test_ended.set()
         server.shutdown()
 
 
@@ -76,6 +85,24 @@ def test_a_wrong_address_is_named(submit, monkeypatch):
         assert "there is no connection" in submit(f"http://{address}")[1]
         silent.listen()
         assert "it does not answer" in submit(f"http://{address}")[1]
+
+
+@pytest.mark.parametrize("minor", VERSIONS)
+def test_a_cluster_may_run_any_version_that_we_take(dashboard, command, minor):
+    details = {"type": "SUBMISSION", "status": "RUNNING", "entrypoint": ""}
+    dashboard.answers = {
+        "version": (200, {"ray_version": f"{minor}.1"}),
+        "jobs": (200, details),
+        "/logs": (200, {"logs": ""}),
+    }
+    assert command("status", "a", "--address", dashboard.url) == (0, "a: running\n")
+
+
+def test_a_dashboard_that_falls_silent_is_given_up(dashboard, command, monkeypatch):
+    monkeypatch.setattr(jobs, "_CALL_SECONDS", 0.5)
+    dashboard.answers = {"version": (200, {"ray_version": ray.__version__}), "jobs": SILENCE}
+    status, said = command("status", "a", "--address", dashboard.url)
+    assert status == 1 and "it does not answer" in said
 
 
 @pytest.mark.parametrize(("ending", "code"), [("SUCCEEDED", 0), ("FAILED", 1), ("FAILED", 2)])

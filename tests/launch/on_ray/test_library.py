@@ -1,13 +1,16 @@
 """`ctrdist.fit` where it needs Ray."""
 
+import contextlib
 import json
 import os
+import re
 import signal
 import threading
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import ray
 import ray.train
@@ -54,6 +57,14 @@ def test_a_head_that_cannot_be_sent_is_refused_before_ray_starts(monkeypatch):
         ctrdist.fit(TRAIN, job=JOB | {"resources": {"workers": 2}}, head=Locked)
 
 
+def processes_of_the_run():
+    titles = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            titles.append(" ".join(process.cmdline()))
+    return [title for title in titles if re.match("ray::.*(Train|Reader|Cleaner|Counter)", title)]
+
+
 def test_the_callers_session_serves_datasets_and_outlasts_an_interrupt(tmp_path):
     def interrupt():
         while (storage.read_json(f"{tmp_path}/status.json") or {}).get("step", 0) < 5:
@@ -74,3 +85,7 @@ def test_the_callers_session_serves_datasets_and_outlasts_an_interrupt(tmp_path)
         status = storage.read(f"{tmp_path}/status.json")
         ray.get(ray.remote(num_cpus=cpus)(lambda: time.sleep(1)).remote(), timeout=120)
         assert storage.read(f"{tmp_path}/status.json") == status
+        deadline = time.monotonic() + 60
+        while processes_of_the_run():
+            assert time.monotonic() < deadline, processes_of_the_run()
+            time.sleep(0.2)

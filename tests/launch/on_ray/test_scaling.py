@@ -105,7 +105,7 @@ launch = launch_of(job := load_job(sys.argv[2]))
 needs = needs_of(job, Cluster(embedded=False))
 assert needs.device == "cuda" and not needs.has_nodes()
 
-@ray.remote(num_cpus=needs.each["CPU"], num_gpus=needs.each["GPU"])
+@ray.remote(num_cpus=needs.per_worker["CPU"], num_gpus=needs.per_worker["GPU"])
 class Rank:
     def first_batch_from_a_reader(self, reading):
         self.batches = stream(reading, 2, reader_placement(6))  # and its readers stay

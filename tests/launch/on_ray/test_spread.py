@@ -1,6 +1,10 @@
-"""Work on files through Ray Data gives what it gives in one process."""
+"""Work on files on Ray gives what it gives in one process."""
+
+import os
+import time
 
 import pytest
+import ray
 
 from ctrdist import api
 from ctrdist.config.job import Resources
@@ -24,6 +28,22 @@ def test_prepare(cluster, tmp_path):
     here = Preparation(make_job(tmp_path, run="here")).run()
     there = Preparation(make_job(tmp_path, run="there")).run(spread)
     assert (there.fingerprint, there.fields) == (here.fingerprint, here.fields)
+
+
+def test_cutting_waits_for_the_work_and_outlives_its_process(cluster, tmp_path):
+    def cut(count):
+        for number in range(count):
+            if number == 15 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
+            (tmp_path / f"cut-{number}").touch()
+            yield number
+
+    results = spread([40], cut, lambda number: number)
+    first = next(results)
+    time.sleep(1)  # a cutter that didn't wait would make all its pieces now
+    assert len(list(tmp_path.glob("cut-*"))) <= 2 * ray.cluster_resources()["CPU"] + 3
+    assert sorted([first, *results]) == list(range(40))
 
 
 def test_a_bad_row_comes_back_as_one_plain_message(cluster, tmp_path):

@@ -1,5 +1,8 @@
 """Which failures of a worker lead to a restart."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -47,3 +50,9 @@ def test_gloos_own_error_counts_as_a_lost_peer():
             return type(failure_of(error)).__name__
 
     assert on_ranks(2, lose_a_peer)[0] == "Lost"
+
+
+def test_readers_and_the_controller_start_without_torch():
+    modules = [f"ctrdist.launch.on_ray.{name}" for name in ("streams", "backend", "fitting")]
+    script = f"import sys, {', '.join(modules)}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
