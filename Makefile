@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+OLDEST_RAY := $(shell sed -n 's/^ *"ray\[.*\]>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+RAY_TESTS ?= tests/launch/on_ray tests/test_cluster_files.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint test-cluster rehearsal chaos bench gpu-check
+.PHONY: install demo test test-oldest-ray lint test-cluster rehearsal chaos bench gpu-check
 
 install: .venv/installed
 
@@ -19,6 +21,15 @@ demo: install
 # OpenMP's idle threads would spin, and starve the tests that run beside them.
 test: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-oldest-ray: .venv/oldest-ray/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest-ray OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest $(RAY_TESTS)
+
+# Ray alone. First on PYTHONPATH, it hides the installed one, also from Ray's own processes.
+.venv/oldest-ray/installed: .venv/installed
+	rm -rf .venv/oldest-ray
+	$(BIN)/pip install --quiet --no-deps --target .venv/oldest-ray ray==$(OLDEST_RAY)
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

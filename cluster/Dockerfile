@@ -43,7 +43,8 @@ ENV PATH=/opt/venv/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 COPY pyproject.toml README.md /src/
 COPY ctrdist /src/ctrdist
 COPY jobs /src/jobs
-RUN pip install --no-cache-dir "/src[cuda]" boto3
+ARG RAY_VERSION=2.61.0
+RUN pip install --no-cache-dir "/src[cuda]" boto3 "ray==$RAY_VERSION"
 
 # Ray 2.61's VM launcher mounts the token under the image's HOME variable, or else under /root.
 USER ubuntu

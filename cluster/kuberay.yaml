@@ -19,7 +19,7 @@ kind: RayCluster
 metadata:
   name: ctrdist
 spec:
-  rayVersion: "2.61.0"
+  rayVersion: "2.61.0"  # as the image's RAY_VERSION
   authOptions: {mode: token}
   enableInTreeAutoscaling: true
   autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}

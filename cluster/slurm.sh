@@ -57,7 +57,7 @@ wait_for_nodes() {
     done
 }
 
-# Without a dashboard, Ray Train 2.61 fills the log with warnings. /tmp/ray may be another user's.
+# Without a dashboard, Ray Train fills the log with warnings. /tmp/ray may be another user's.
 start "${nodes[0]}" --head --node-ip-address="$head" --port=6379 --dashboard-host=127.0.0.1 \
     --temp-dir="/tmp/ray-$SLURM_JOB_ID"
 wait_for_nodes 1

@@ -19,11 +19,11 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from ray.autoscaler._private import command_runner, updater, util
-from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
 from ctrdist.config import recipes
 from ctrdist.config.load import load_job
+from ctrdist.launch.on_ray.private import VERSIONS
 from tests.prepare.prepared import prepare, rows_of
 
 CLUSTER = Path(__file__).parents[1] / "cluster"
@@ -44,6 +44,7 @@ def resource(name):
 @pytest.fixture
 def launcher_config():
     """aws.yaml, with the name of the stack's resource in each blank."""
+    pytest.importorskip("ray", "2.61", "an older launcher gives the nodes no token")
 
     def output(blank):
         return re.sub(r"\W", "", STACK["Outputs"][blank[1]]["Value"])
@@ -146,6 +147,8 @@ def test_the_launcher_reaches_the_head_at_a_public_address(launcher_config, laun
 def test_a_container_gets_the_token_in_its_users_home_and_only_the_devices_it_has(
     launcher_config, node_type, monkeypatch
 ):
+    from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
+
     image = (CLUSTER / "Dockerfile").read_text().rpartition("\nFROM")[2]
     variables = " ".join(re.findall(r"(?m)^ENV (.*)", image)).split()
     commands = []
@@ -173,6 +176,13 @@ def test_every_pod_has_a_service_account_and_the_networks_lines_are_limits():
     assert {pod["serviceAccountName"] for pod in pods} == {a["metadata"]["name"] for a in accounts}
     limits = pods[-1]["containers"][0]["resources"]["limits"]
     assert {"nvidia.com/gpu", "vpc.amazonaws.com/efa", "rdma/rdma_shared_device_a"} <= set(limits)
+
+
+def test_kuberay_names_the_images_version_of_ray():
+    *_, cluster = yaml.safe_load_all((CLUSTER / "kuberay.yaml").read_text())
+    version = cluster["spec"]["rayVersion"]
+    assert f"ARG RAY_VERSION={version}\n" in (CLUSTER / "Dockerfile").read_text()
+    assert version.rpartition(".")[0] in VERSIONS
 
 
 # Each also adds its command line to `calls`. A node resolves its own name to loopback.
