@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ctrdist.base.console import Logger, discard
 from ctrdist.checkpoint.load import use_outcome
 from ctrdist.daily.handover import read_handover
-from ctrdist.daily.source import run_of
+from ctrdist.daily.source import folder_of
 from ctrdist.errors import JobError
 from ctrdist.export.format import Calibration, read_manifest
 from ctrdist.features.sources import wanted_columns
@@ -13,19 +13,21 @@ from ctrdist.formats.parse import parse
 from ctrdist.prepare.examples import read_examples
 from ctrdist.prepare.row_sample import RowSample, row_hashes
 from ctrdist.score.encoding import optional_columns
-from ctrdist.stored.history import read_updates
+from ctrdist.stored.chain import read_chain
 from ctrdist.suggest.reading import chunks_in
 
 
 def check_not_trained_on(run: str, files: Sequence[str]) -> None:
     """A model is too sure of its training rows, so a correction from them would be too bold."""
-    checkpoint = use_outcome(run, lambda found: found, discard)
-    if not (handover := read_handover(run_of(checkpoint))):
+    checkpoint = use_outcome(run, lambda outcome: outcome, discard)
+    handover = read_handover(folder_of(checkpoint).uri)
+    if not handover:
         return
     job = checkpoint.origin.job
     data = job.data.model_copy(update={"weight": None})
-    encoder, sample = checkpoint.encoder(job.model_copy(update={"data": data})), RowSample()
+    encoder = checkpoint.encoder(job.model_copy(update={"data": data}))
     wanted = wanted_columns(encoder, "test")
+    sample = RowSample()
     for chunk in chunks_in(files, data, wanted, optional_columns(encoder)):
         examples = read_examples(parse(chunk, wanted, data.label), encoder)
         sample = sample.with_rows(row_hashes(encoder, examples)[examples.raw.good])
@@ -40,16 +42,16 @@ def carried_calibration(run: str, since: str, log: Logger) -> Calibration | None
     base = read_manifest(since)
     if not base.calibration:
         return None
-    checkpoint = use_outcome(run, lambda found: found, discard)
-    chain = read_updates(run_of(checkpoint)) or [{"run": checkpoint.origin.job.run_dir}]
-    runs = [record["run"] for record in chain]
+    checkpoint = use_outcome(run, lambda outcome: outcome, discard)
+    chain = read_chain(folder_of(checkpoint).uri)
+    runs = [record.run for record in chain] or [checkpoint.origin.job.run_dir]
     if base.job.run_dir not in runs:
         raise JobError(
             f"{since} is calibrated, but {run} is no update of its model, so that calibration "
             "doesn't fit; add --calibrate, or export without --since"
         )
     later = chain[runs.index(base.job.run_dir) + 1 :]
-    if any(record.get("accepted") for record in later):
+    if any(record.accepted for record in later):
         log(f"Warning: a change was accepted since {since} was calibrated; consider --calibrate.")
     log(f"Keeping the calibration of {since}.")
     return base.calibration

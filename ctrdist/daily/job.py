@@ -1,7 +1,6 @@
 """The job of an update: that of the run before it, with new rows."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ctrdist import storage
 from ctrdist.base.console import discard
@@ -20,7 +19,8 @@ def update_job(
     run: str, data: Sequence[str], new_run: str, overrides: Iterable[str], accept: bool = False
 ) -> Job:
     """It makes one pass over the new rows, and holds some out unless `overrides` say otherwise."""
-    old, overrides = source_of(run).origin.job, list(overrides)
+    old = source_of(run).origin.job
+    overrides = list(overrides)
     places = {
         "run_dir": new_run,
         "data": {"train": list(data)},
@@ -34,18 +34,15 @@ def update_job(
     tree["data"]["split"] = {"seed": old.data.split.seed}
     tree = _with_overrides(tree, overrides, old)
     job = check_job(tree, f"the job of {run}")
-    if job.data.valid or job.data.split.model_fields_set - {"seed", "test"}:
+    chooses_held_out_rows = job.data.valid or job.data.split.model_fields_set - {"seed", "test"}
+    if chooses_held_out_rows:
         return job
     return changed(job, {"data.split.valid": held_out_share(training_rows(job))})
 
 
 def _fresh_keys(old: Job, run: str, data: Sequence[str]) -> Tree:
-    """What served the earlier run's own rows, and would harm or fail a new day."""
-
-    def goes_with_the_run(place: str) -> bool:
-        return is_within(place, old.run_dir) or is_within(place, run)
-
-    keys: dict[str, Any] = {
+    """Resets what served the earlier run's own rows, and would harm or fail a new day."""
+    keys: Tree = {
         "data": {"valid": None},
         "model": {"init_from": None},
         "train": {"epochs": 1, "warm_start": None},
@@ -54,20 +51,34 @@ def _fresh_keys(old: Job, run: str, data: Sequence[str]) -> Tree:
         "tune": None,
         "legacy": inherited_rules(old.legacy),
     }
-    if old.data.prepared_dir and goes_with_the_run(old.data.prepared_dir):
+    if old.data.prepared_dir and _is_in_run(old.data.prepared_dir, old, run):
         keys["data"]["prepared_dir"] = None
-    if tests := old.data.test:
-        new = {file.uri for file in find_files(data)}
-        found = [{file.uri for file in storage.find(pattern)} for pattern in tests]
-        if any(map(goes_with_the_run, tests)) or not all(found) or new & set().union(*found):
-            keys["data"]["test"] = None
+    if old.data.test and not _keeps_test_files(old, run, data):
+        keys["data"]["test"] = None
     return keys
+
+
+def _is_in_run(place: str, old: Job, run: str) -> bool:
+    """Either where the earlier run was trained, or where it is now."""
+    return is_within(place, old.run_dir) or is_within(place, run)
+
+
+def _keeps_test_files(old: Job, run: str, data: Sequence[str]) -> bool:
+    """Not if they are gone, would be deleted with the earlier run, or are among the new rows."""
+    new_files = {file.uri for file in find_files(data)}
+    for pattern in old.data.test or ():
+        test_files = {file.uri for file in storage.find(pattern)}
+        if not test_files or _is_in_run(pattern, old, run) or test_files & new_files:
+            return False
+    return True
 
 
 def _with_overrides(tree: Tree, overrides: Sequence[str], old: Job) -> Tree:
     """A feature that the overrides bring is `added`, and one that they remove is `dropped`."""
-    tree, named = overridden(tree, overrides), overridden({}, overrides).get("features")
-    if not (isinstance(features := tree["features"], dict) and isinstance(named, dict)):
+    tree = overridden(tree, overrides)
+    features = tree["features"]
+    named = overridden({}, overrides).get("features")
+    if not isinstance(features, dict) or not isinstance(named, dict):
         return tree
     earlier = resolved_tree(old)["features"]
     for name, settings in named.items():
@@ -82,7 +93,8 @@ def _with_overrides(tree: Tree, overrides: Sequence[str], old: Job) -> Tree:
             feature["dropped"] = settings.get("dropped", False)
         elif name not in earlier and isinstance(feature, dict):
             feature["added"] = True
+            beside = feature.get("beside")
             # A trained history's layer can't get wider, so this one gets a layer of its own.
-            if isinstance(beside := feature.get("beside"), str) and beside in earlier:
+            if isinstance(beside, str) and beside in earlier:
                 feature |= {"beside": None, "max_length": earlier[beside].get("max_length")}
     return tree

@@ -10,16 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ctrdist.stored.chain import Observation
+
 DEVIATIONS = 4
 REMEMBERED_DAYS = 14
-
-
-class Observation(NamedTuple):
-    """One day's value of a measure. By chance alone, it varies by `noise` / √`rows`."""
-
-    value: float
-    rows: float
-    noise: float = 0.5
 
 
 class Past(NamedTuple):
@@ -35,8 +29,8 @@ class Bounds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A kind of measure. Its functions take the usual observation."""
+class Leeway:
+    """How far a measure may move. Its functions take the usual observation."""
 
     spread: Callable[[Observation], float]
     """The standard deviation between good days that is assumed until the chain shows its own."""
@@ -49,30 +43,31 @@ class Kind:
     """If false, the first run's value is only a rough guide, used until an update has one."""
 
 
-def limits_of(kind: Kind, today: Observation, past: Sequence[Past]) -> Bounds | None:
+def limits_of(leeway: Leeway, today: Observation, past: Sequence[Past]) -> Bounds | None:
     """None if the chain is too short to tell. `past` is oldest first."""
-    if len(past) < kind.fewest_days:
+    if len(past) < leeway.fewest_days:
         return None
-    past = past or [Past(today._replace(value=0))]
+    if not past:
+        past = [Past(today._replace(value=0))]
     normals = _normals(past)
     centres = list(map(_centre, normals))
     usual = Observation(
-        centres[-1],
-        sum(observation.rows for observation in normals[-1]),
-        statistics.median(observation.noise for observation in normals[-1]),
+        value=centres[-1],
+        rows=sum(observation.rows for observation in normals[-1]),
+        noise=statistics.median(observation.noise for observation in normals[-1]),
     )
     squares = sum(
         (observation.value - centre) ** 2
         for normal, centre in zip(normals, centres, strict=True)
         for observation in normal
     )
-    between_days = (kind.spread(usual) ** 2 + squares) / (1 + len(past) - len(normals))
+    between_days = (leeway.spread(usual) ** 2 + squares) / (1 + len(past) - len(normals))
     by_chance = usual.noise**2 * (1 / today.rows + 1 / usual.rows) + 1 / today.rows**2
-    margin = max(DEVIATIONS * math.sqrt(between_days + by_chance), kind.margin(usual))
+    margin = max(DEVIATIONS * math.sqrt(between_days + by_chance), leeway.margin(usual))
     # While the chain remembers an accepted change, it may go on or be undone, as a sale ends.
     known = [*centres, *(day.observation.value for day in past if day.accepted)]
-    low = -math.inf if kind.stops == "rise" else min(known) - margin
-    high = math.inf if kind.stops == "fall" else max(known) + margin
+    low = -math.inf if leeway.stops == "rise" else min(known) - margin
+    high = math.inf if leeway.stops == "fall" else max(known) + margin
     return Bounds(usual.value, low, high)
 
 
@@ -84,7 +79,8 @@ def _normals(past: Sequence[Past]) -> list[list[Observation]]:
             normals.append([])
         else:
             distances = [abs(_centre(normal) - observation.value) for normal in normals]
-            normals.append(normals.pop(distances.index(min(distances))))
+            nearest = normals.pop(distances.index(min(distances)))
+            normals.append(nearest)
         normals[-1].append(observation)
     return normals
 

@@ -1,7 +1,5 @@
 """The run folder's own files. A user's file with one of their names is never replaced."""
 
-import contextlib
-
 from ctrdist import storage
 from ctrdist.checkpoint.stored import committed
 from ctrdist.config.job import Job
@@ -11,32 +9,36 @@ from ctrdist.daily.source import is_within
 from ctrdist.errors import JobError
 from ctrdist.stored.run_folder import RunFolder
 
-_RUN_FILES = {
-    "curves.json", "evaluation.json", "failed.json", "hung", "inputs.json", "metrics.jsonl",
-    "result.json", "status.json", "stop", "trace.json", "updates.json", "mlflow.json",
-    "profile.json",
-}  # fmt: skip
-
 
 def check_folder(run_dir: str) -> None:
     """Refuses a folder that holds no run, but files that a run would replace."""
-    names = set(storage.children(run_dir))
-    if not (taken := names & _RUN_FILES) or "job.used.yaml" in names:
-        return
-    began = "job.yaml" in names and "inputs.json" in names and "prepared" in names
-    if not (began or _is_written_job(RunFolder(run_dir).job) or any(committed(run_dir))):
+    folder = RunFolder(run_dir)
+    entries = folder.entries()
+    at_risk = entries & folder.replaced_files
+    if at_risk and not _holds_a_run(folder, entries):
+        name = min(at_risk).rpartition("/")[2]
         raise JobError(
-            f"run_dir: {run_dir} holds no run, and a run would replace its {min(taken)}; name "
-            "another folder"
+            f"run_dir: {run_dir} holds no run, and a run would replace its {name}; name another "
+            "folder"
         )
+
+
+def _holds_a_run(folder: RunFolder, entries: set[str]) -> bool:
+    return (
+        folder.used_job in entries
+        or entries.issuperset([folder.job, folder.inputs, folder.prepared])
+        or _is_written_job(folder.job)
+        or any(committed(folder.uri))
+    )
 
 
 def write_job(job: Job) -> None:
     """Writes `job.yaml`. If the user keeps a file of that name there, writes `job.used.yaml`."""
-    uri = job.folder.job
-    if storage.exists(job.folder.used_job) or (storage.exists(uri) and not _is_written_job(uri)):
-        uri = job.folder.used_job
-    storage.write(uri, _text_of(job))
+    folder = job.folder
+    is_taken = storage.exists(folder.used_job) or (
+        storage.exists(folder.job) and not _is_written_job(folder.job)
+    )
+    storage.write(folder.used_job if is_taken else folder.job, _text_of(job))
 
 
 def _text_of(job: Job) -> bytes:
@@ -45,10 +47,12 @@ def _text_of(job: Job) -> bytes:
 
 def _is_written_job(uri: str) -> bool:
     """Whether the file is exactly what `write_job` makes of the job in it."""
-    with contextlib.suppress(JobError, FileNotFoundError):
-        tree = parse_yaml(text := storage.read(uri), uri)
+    try:
+        text = storage.read(uri)
+        tree = parse_yaml(text, uri)
         return isinstance(tree, dict) and _text_of(check_job(tree, uri)) == text
-    return False
+    except (JobError, FileNotFoundError):
+        return False
 
 
 def check_not_among_the_rows(job: Job) -> None:

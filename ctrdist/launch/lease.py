@@ -20,19 +20,26 @@ from ctrdist.stored.run_folder import RunFolder
 LEASE_SECONDS = 20.0
 """A lock that is not renewed for this long belongs to a dead run. It exceeds the longest pause
 between two tries of a request, so that a live holder is the first to write after an outage."""
-_RENEWALS, _POLLS = 8, 40
-"""In `LEASE_SECONDS`."""
-_TRUSTED_SHARE, _HANDOVER_SHARE, _SETTLING_SHARE = 0.1, 0.25, 0.05
-"""Of `LEASE_SECONDS`: how long a look at the lock counts, and how long a new holder waits before
-its first write, after a dead run and otherwise."""
+_RENEWALS = 8
+"""How often the holder rewrites the lock in `LEASE_SECONDS`."""
+_POLLS = 40
+"""How often a waiting run looks at the lock in `LEASE_SECONDS`."""
+_TRUSTED_SHARE = 0.1
+"""The share of `LEASE_SECONDS` for which a look at the lock counts."""
+_HANDOVER_SHARE = 0.25
+"""The share that a new holder waits before its first write, after a dead run."""
+_SETTLING_SHARE = 0.05
+"""The share that it waits otherwise."""
 
 
 class Claim:
     """Says whether the lock still has a run's token. Workers get a copy."""
 
     def __init__(self, run_dir: str, holder: str) -> None:
-        self.run_dir, self.uri = run_dir, RunFolder(run_dir).lock
-        self._holder, self._token = holder, uuid.uuid4().hex
+        self.run_dir = run_dir
+        self.uri = RunFolder(run_dir).lock
+        self._holder = holder
+        self._token = uuid.uuid4().hex
         self._trusted_seconds = LEASE_SECONDS * _TRUSTED_SHARE
         self._seen_at = 0.0
         self.loss: str | None = None
@@ -42,7 +49,7 @@ class Claim:
         # The wall clock, because the monotonic one stands still while a machine is suspended.
         is_recent = 0 <= time.time() - self._seen_at < self._trusted_seconds
         if self.loss or not is_recent:
-            self._own_version()
+            self._confirmed_version()
 
     def write_over(self, old: storage.Version | None) -> None:
         record = {"holder": self._holder, "token": self._token, "time": time.time()}
@@ -50,29 +57,31 @@ class Claim:
 
     def renew(self) -> None:
         with contextlib.suppress(OSError):  # the next write below the folder reports it
-            self.write_over(self._own_version())
+            self.write_over(self._confirmed_version())
 
     def release(self) -> None:
         with contextlib.suppress(OSError):  # a lock that stays runs out
-            storage.remove_version(self.uri, self._own_version())
+            storage.remove_version(self.uri, self._confirmed_version())
 
     def is_in(self, version: storage.Version) -> bool:
         return self._token.encode() in version.content
 
-    def _own_version(self) -> storage.Version:
-        if not self.loss:
-            asked_at = time.time()
-            version = storage.read_version(self.uri)
-            if version and self.is_in(version):
-                self._seen_at = asked_at
-                return version
-            holder = _holder_of(version) if version else None
-            cause = f"{holder} has taken it over" if holder else "its lock was removed"
-            self.loss = (
-                f"this run has lost its lease on {self.run_dir}: {cause}. That happens to a run "
-                f"that stalls or can't reach the store for {LEASE_SECONDS:g} s. It has stopped "
-                "writing there; once no other run uses the folder, the same command resumes"
-            )
+    def _confirmed_version(self) -> storage.Version:
+        """The lock as it is now. Raises `Fenced` unless it is still this run's."""
+        if self.loss:
+            raise storage.Fenced(self.loss)
+        asked_at = time.time()
+        version = storage.read_version(self.uri)
+        if version and self.is_in(version):
+            self._seen_at = asked_at
+            return version
+        holder = _holder_of(version) if version else None
+        cause = f"{holder} has taken it over" if holder else "its lock was removed"
+        self.loss = (
+            f"this run has lost its lease on {self.run_dir}: {cause}. That happens to a run "
+            f"that stalls or can't reach the store for {LEASE_SECONDS:g} s. It has stopped "
+            "writing there; once no other run uses the folder, the same command resumes"
+        )
         raise storage.Fenced(self.loss)
 
 
@@ -81,7 +90,7 @@ def in_use(run_dir: str, holder: str) -> JobError:
 
 
 def not_a_lock(run_dir: str) -> JobError:
-    return JobError(f"run_dir: a run would replace {run_dir}/lock; name another folder")
+    return JobError(f"run_dir: a run would replace {RunFolder(run_dir).lock}; name another folder")
 
 
 @contextlib.contextmanager

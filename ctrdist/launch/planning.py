@@ -2,9 +2,6 @@
 
 import contextlib
 
-import numpy as np
-
-from ctrdist.config.features import fields_of
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
@@ -14,7 +11,7 @@ from ctrdist.prepare.preparation import Preparation
 from ctrdist.prepare.summary import aligned
 from ctrdist.resume.settings import settled
 from ctrdist.tables.machines import Machines
-from ctrdist.tables.placement import Plan, plan_tables
+from ctrdist.tables.placement import PlacedTable, Plan, plan_tables
 from ctrdist.train import runtime
 
 
@@ -26,37 +23,60 @@ def plan_for(
         raise JobError("a plan needs at least one node, and memory above 0")
     with contextlib.suppress(JobError):  # a plan may come before the rows do
         job = settled(job).job
-    device, per_node = "cuda" if gpus_per_node else "cpu", max(gpus_per_node, 1)
+    device = "cuda" if gpus_per_node else "cpu"
     runtime.check_device(job, device)
-    memory = int(gpu_memory * 1e9) * bool(gpus_per_node), int(host_memory * 1e9 / per_node)
-    machines, layout = Machines(device, nodes * per_node, per_node, *memory), _layout(job)
+    per_node = max(gpus_per_node, 1)
+    machines = Machines(
+        device=device,
+        world=nodes * per_node,
+        per_node=per_node,
+        device_bytes=int(gpu_memory * 1e9) if gpus_per_node else 0,
+        host_bytes=int(host_memory * 1e9 / per_node),
+    )
+    layout = _layout(job)
     return plan_tables(job, layout, Network(job, layout).widths, machines)
 
 
 def describe(plan: Plan) -> str:
     tables = [["table", "rows", "width", "sharding", "kernel", "shards", "size", "on ranks"]]
-    for table in plan.tables:
-        ranks = sorted({rank for rank, _ in table.shards})
-        span = len(ranks) > 2 and ranks == list(range(ranks[0], ranks[-1] + 1))
-        where = f"{ranks[0]}-{ranks[-1]}" if span else ",".join(map(str, ranks))
-        size = _size(sum(size for _, size in table.shards))
-        facts = (f"{table.rows:,}", table.width, table.sharding, table.kernel, len(table.shards))
-        tables.append([table.table, *map(str, facts), size, where])
+    tables += map(_table_row, plan.tables)
     loads = [["rank", "shards", "on its GPU", "in host memory", "of that for saving"]]
     by_rank = zip(plan.device_bytes, plan.host_bytes, plan.save_bytes, strict=True)
     for rank, sizes in enumerate(by_rank):
-        shards = sum(owner == rank for table in plan.tables for owner, _ in table.shards)
+        shards = sum(shard.rank == rank for table in plan.tables for shard in table.shards)
         loads.append([str(rank), str(shards), *map(_size, sizes)])
     verdict = (
         "The tables fit. Sizes include the optimizer's state. Each rank's load also includes the "
         f"batch's buffers, and {_size(plan.head_bytes)} for the head."
     )
-    if cached := sum("uvm" in table.kernel for table in plan.tables):
+    cached = sum("uvm" in table.kernel for table in plan.tables)
+    if cached:
         verdict += (
             f"\n{cached} of them lie in host memory behind a cache, which is slower. To keep them "
             "on the GPUs, add GPUs, lower model.dim or set tables.dtype=fp16."
         )
     return "\n\n".join([aligned(tables), aligned(loads), verdict])
+
+
+def _table_row(table: PlacedTable) -> list[str]:
+    return [
+        table.table,
+        f"{table.rows:,}",
+        str(table.width),
+        table.sharding,
+        table.kernel,
+        str(len(table.shards)),
+        _size(sum(shard.size for shard in table.shards)),
+        _ranks(table),
+    ]
+
+
+def _ranks(table: PlacedTable) -> str:
+    ranks = sorted({shard.rank for shard in table.shards})
+    are_consecutive = ranks == list(range(ranks[0], ranks[-1] + 1))
+    if len(ranks) > 2 and are_consecutive:
+        return f"{ranks[0]}-{ranks[-1]}"
+    return ",".join(map(str, ranks))
 
 
 def _size(size: int) -> str:
@@ -65,17 +85,14 @@ def _size(size: int) -> str:
 
 def _layout(job: Job) -> Layout:
     """The job gives the sizes of hashed and bucketed tables. Vocabularies need prepared data."""
-    fields = fields_of(job.features)
-    unknown = {f.name: "hash_size" for f in fields if f.counted and not f.target}
-    unknown |= {
-        f.name: "length" for f in fields if f.feature.kind == "vector" and not f.feature.length
-    }
-    for name, key in unknown.items():
-        if not (prepared := Preparation(job).existing()):
-            raise JobError(
-                f"the size of {name!r} is not known yet; run `ctrdist prepare` first, or give it "
-                f"a {key}"
-            )
-        return prepared.layout(job)
-    most = {f.name: f.feature.buckets for f in fields if isinstance(f.feature.buckets, int)}
-    return Encoder(job, {f"bounds/{name}": np.zeros(n - 1) for name, n in most.items()}).layout
+    unfitted = Encoder(job, {})
+    unsized = [encoder for encoder in unfitted.by_field.values() if encoder.sizing_key]
+    if not unsized:
+        return unfitted.layout
+    prepared = Preparation(job).existing()
+    if not prepared:
+        raise JobError(
+            f"the size of {unsized[0].field.name!r} is not known yet; run `ctrdist prepare` first, "
+            f"or give it a {unsized[0].sizing_key}"
+        )
+    return prepared.layout(job)

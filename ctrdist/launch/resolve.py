@@ -5,10 +5,10 @@ from collections.abc import Callable
 from ctrdist import storage
 from ctrdist.base.console import Logger, discard
 from ctrdist.checkpoint.load import first_good, use_outcome
-from ctrdist.checkpoint.stored import RunMetadata, committed
+from ctrdist.checkpoint.stored import Checkpoint, RunMetadata, committed
 from ctrdist.config.job import Job
 from ctrdist.daily import chain, handover
-from ctrdist.daily.source import earlier_of, run_of, source_of, start_again_if_mended
+from ctrdist.daily.source import earlier_of, folder_of, source_of, start_again_if_mended
 from ctrdist.errors import JobError
 from ctrdist.features.layout import layout_of
 from ctrdist.launch import folder
@@ -30,7 +30,7 @@ def preparation_for(job: Job, log: Logger) -> Preparation:
         return Preparation(job, listed=listed, earlier=earlier_of(job, log))
     if not job.train.warm_start:
         return Preparation(job, listed=listed)
-    encoder = first_good(committed(job.run_dir), lambda own: own.encoder(job), log)
+    encoder = first_good(committed(job.run_dir), lambda checkpoint: checkpoint.encoder(job), log)
     if not encoder:
         use_outcome(
             job.train.warm_start, lambda source: compatibility.check_warm_start(job, source), log
@@ -52,11 +52,11 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
     job, defaulted = settled(job)
     if job.validation.patience and "valid" not in job.data.splits:
         raise JobError("validation.patience needs data.valid, or data.split.valid")
-    earlier = first_good(committed(job.run_dir), lambda checkpoint: checkpoint, discard)
-    if earlier:
-        compatibility.check_same_job(job, earlier)
+    resumed = first_good(committed(job.run_dir), lambda checkpoint: checkpoint, discard)
+    if resumed:
+        compatibility.check_same_job(job, resumed)
     preparation = preparation_for(job, log)
-    if earlier and not preparation.existing():
+    if resumed and not preparation.existing():
         inputs.check_same_files(job, preparation.files)
     prepared = prepare(preparation)
     encoder = prepared.encoder(job)
@@ -70,29 +70,43 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
         widths=Network(job, encoder.layout).widths,
         shares=prepared.shares,
     )
-    if earlier and not same_rows(origin, earlier.origin, prepared, log):
-        raise compatibility.other_rows(job, earlier, inputs.changed_files(job, preparation.files))
-    if not earlier and job.model.init_from:
+    if resumed and not same_rows(origin, resumed.origin, prepared, log):
+        raise compatibility.other_rows(job, resumed, inputs.changed_files(job, preparation.files))
+    if not resumed and job.model.init_from:
         use_outcome(
-            job.model.init_from, lambda fm: compatibility.check_init_from(origin, fm), discard
+            job.model.init_from,
+            lambda source: compatibility.check_init_from(origin, source),
+            discard,
         )
-    result = storage.read_json(job.folder.result)
-    # If `data.test` has changed, a finished run still has to score the new test rows.
-    scored = result and result.get("data_fingerprint", origin.data) == origin.data
-    if earlier and earlier.progress.finished(job, origin.epoch_steps) and scored:
+    if resumed and _is_finished(origin, resumed):
         return RunSpec(origin, prepared, prepared.layout(job), finished=True)
     storage.remove(job.folder.result)
-    if not earlier:
+    if not resumed:
         storage.remove(job.folder.failure)
     folder.write_job(job)
     inputs.record(job, preparation.files)
-    if not earlier:
-        parent = job.train.update_from and run_of(source_of(job.train.update_from))
-        handover.keep(job, prepared, handover.read_handover(parent) if parent else None)
+    if not resumed:
+        handover.keep(job, prepared, _earlier_handover(job))
     if job.train.warm_start:
         _warn_of_unseen(prepared, log)
-    update = chain.begin(preparation, prepared, bool(earlier), log) if preparation.earlier else None
+    update = None
+    if preparation.earlier:
+        update = chain.begin(preparation, prepared, resumed is not None, log)
     return RunSpec(origin, prepared, prepared.layout(job), update=update)
+
+
+def _is_finished(origin: RunMetadata, newest: Checkpoint) -> bool:
+    """If `data.test` has changed, a run that has ended still has to score the new test rows."""
+    result = origin.job.folder.read_result()
+    if not result or result.get("data_fingerprint", origin.data) != origin.data:
+        return False
+    return newest.progress.finished(origin.job, origin.epoch_steps)
+
+
+def _earlier_handover(job: Job) -> handover.Handover | None:
+    if not job.train.update_from:
+        return None
+    return handover.read_handover(folder_of(source_of(job.train.update_from)).uri)
 
 
 def _warn_of_unseen(prepared: Prepared, log: Logger) -> None:

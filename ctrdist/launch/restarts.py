@@ -18,12 +18,14 @@ class Lost(RunError):
 
 def restarting(job: Job, log: Logger, attempt: Callable[[], T]) -> T:
     """Calls `attempt` until it returns, as often as `resources.max_restarts` allows."""
-    restarts, most = 0, job.resources.max_restarts
+    most = job.resources.max_restarts
+    restarts = 0
     while True:
         try:
             return attempt()
         except (Lost, StoreError) as cause:
-            if (restarts := restarts + 1) > most:
+            restarts += 1
+            if restarts > most:
                 raise RunError(f"{cause}; resources.max_restarts allows no more restarts") from None
             log(f"Restarting ({restarts} of at most {most}): {str(cause).rstrip('.')}.")
             # A lost process is replaced at once, but a store needs time to come back.

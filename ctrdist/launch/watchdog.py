@@ -8,29 +8,45 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
+from pydantic import ConfigDict, Field
+
 from ctrdist import storage
 from ctrdist.config.job import Job
+from ctrdist.stored.json_file import JsonFile
 
 _GRACE_SECONDS = 3
 """Time for the other ranks to write their records, before this rank's exit makes them fail."""
+_SHOWN_RANKS = 8
+
+
+class _HangRecord(JsonFile):
+    model_config = ConfigDict(populate_by_name=True)
+
+    rank: int
+    world: int
+    laps: int
+    place: str = Field(validation_alias="in", serialization_alias="in")
+    """The line of code at which the rank stands."""
 
 
 @contextlib.contextmanager
 def watched(job: Job, rank: int, world: int, laps: Callable[[], int]) -> Iterator[None]:
     """Exits this process if the counter `laps` doesn't advance for `resources.timeout_seconds`."""
-    watched_thread, done = threading.get_ident(), threading.Event()
+    watched_thread = threading.get_ident()
+    done = threading.Event()
 
     def watch() -> None:
-        seen, since = laps(), time.monotonic()
+        last_laps = laps()
+        advanced_at = time.monotonic()
         while not done.wait(0.5):
-            if laps() != seen:
-                seen, since = laps(), time.monotonic()
-            elif time.monotonic() - since > job.resources.timeout_seconds:
-                frame = traceback.extract_stack(sys._current_frames()[watched_thread])[-1]
-                where = f"{frame.name} ({frame.filename}, line {frame.lineno})"
-                record = {"rank": rank, "world": world, "laps": seen, "in": where}
+            if laps() != last_laps:
+                last_laps = laps()
+                advanced_at = time.monotonic()
+            elif time.monotonic() - advanced_at > job.resources.timeout_seconds:
+                place = _place_of(watched_thread)
+                record = _HangRecord(rank=rank, world=world, laps=last_laps, place=place)
                 with contextlib.suppress(OSError):
-                    storage.write_json(f"{job.run_dir}/hung/rank-{rank}.json", record)
+                    record.write(job.folder.hang_record(rank))
                 time.sleep(_GRACE_SECONDS)
                 os._exit(1)  # a thread inside a collective can't be interrupted
 
@@ -43,15 +59,22 @@ def watched(job: Job, rank: int, world: int, laps: Callable[[], int]) -> Iterato
 
 def who_hung(job: Job) -> str | None:
     """Names the hung rank: one with no record (frozen or cut off), or else the furthest behind."""
-    folder = job.folder.hung
-    if not (records := [storage.read_json(file.uri) for file in storage.find(folder)]):
+    stored = [_HangRecord.read(file.uri) for file in storage.find(job.folder.hung)]
+    records = [record for record in stored if record]
+    if not records:
         return None
-    storage.remove(folder)
+    storage.remove(job.folder.hung)
     timeout = f"{job.resources.timeout_seconds:g} s (resources.timeout_seconds)"
-    if silent := set(range(records[0]["world"])) - {record["rank"] for record in records}:
+    silent = set(range(records[0].world)) - {record.rank for record in records}
+    if silent:
         return f"rank {', '.join(map(str, sorted(silent)))} gave no sign of life for {timeout}"
-    last = min(records, key=lambda record: record["laps"])
-    if len(records) > 1 and all(record["laps"] == last["laps"] for record in records):
-        places = "; ".join(f"rank {record['rank']} in {record['in']}" for record in records[:8])
-        return f"all ranks hung for {timeout}: {places}"
-    return f"rank {last['rank']} hung for {timeout} in {last['in']}"
+    last = min(records, key=lambda record: record.laps)
+    if len(records) > 1 and all(record.laps == last.laps for record in records):
+        places = [f"rank {record.rank} in {record.place}" for record in records[:_SHOWN_RANKS]]
+        return f"all ranks hung for {timeout}: {'; '.join(places)}"
+    return f"rank {last.rank} hung for {timeout} in {last.place}"
+
+
+def _place_of(thread: int) -> str:
+    frame = traceback.extract_stack(sys._current_frames()[thread])[-1]
+    return f"{frame.name} ({frame.filename}, line {frame.lineno})"

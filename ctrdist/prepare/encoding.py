@@ -4,144 +4,217 @@ import json
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
 from ctrdist import storage
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.parsed import Numbers
 from ctrdist.features.sources import CARRIED, wanted_columns
 from ctrdist.formats.files import Piece
 from ctrdist.formats.parse import absent_columns
+from ctrdist.formats.raw import BadRow
 from ctrdist.prepare import held_out, shards
+from ctrdist.prepare.encoded import EncodedPiece, PieceStatistics, WrittenShard, receipt_of
 from ctrdist.prepare.examples import Examples
+from ctrdist.prepare.folder import PreparedFolder
 from ctrdist.prepare.hiding import with_hidden_ids
 from ctrdist.prepare.labels import label_sums
-from ctrdist.prepare.passes import Receipt, examples_in, source_of
+from ctrdist.prepare.manifest import StoredTally
+from ctrdist.prepare.passes import PieceName, Receipt, examples_in
 from ctrdist.prepare.profile import Profile
 from ctrdist.prepare.shards import BEFORE, BEFORE_VALID
 from ctrdist.prepare.splitting import chance_to_stay
 from ctrdist.prepare.tally import Tally
 
+_Masks = Mapping[str, np.ndarray]
+"""For each split, which rows are in it."""
+
+
+class _EncodedExamples(NamedTuple):
+    ids: dict[str, np.ndarray]
+    """As the encoder gives them, before any is hidden."""
+    table: pa.Table
+    """The rows to store."""
+
 
 def encode_piece(
-    encoder: Encoder, earlier: Encoder | None, uri: str, sizes: Mapping[str, int], piece: Piece
+    encoder: Encoder,
+    earlier: Encoder | None,
+    folder: PreparedFolder,
+    sample_sizes: Mapping[str, int],
+    piece: Piece,
 ) -> Receipt:
-    """Writes the piece's shards, held-out rows and bad rows under `uri`. Returns its receipt.
+    """Writes the piece's shards, held-out rows and bad rows. Returns its receipt.
 
-    In an update, `earlier` encodes the splits `AS_BEFORE`. `sizes` has that of a piece's
+    In an update, `earlier` encodes the splits `AS_BEFORE`. `sample_sizes` has the size of a piece's
     `RowSample`, by source.
     """
-    tally, profile, bad, negatives, good = Tally(), Profile(), [], set(), 0
-    tables: dict[str, list[pa.Table]] = defaultdict(list)
-    sums: dict[str, Counter[str]] = defaultdict(Counter)
-    source, held_rows = source_of(piece.name), list[pa.Table]()
-    columns = wanted_columns(encoder, source)
-    absent = {
-        column: chunk.uri
-        for chunk in piece.chunks[::-1]
-        for column in absent_columns(chunk, columns)
-        if source != CARRIED
-    }
-    for examples, masks in (e for c in piece.chunks for e in examples_in(c, source, encoder)):
-        none = np.zeros_like(examples.raw.good)
-        held = masks.get("valid", none) | masks.get("test", none) if source == "train" else none
-        if held.any():
-            held_rows.append(held_out.chosen_rows(examples.raw, columns, held))
-        if source != CARRIED:
-            profile.add_rows(encoder, examples, held, sizes[source])
-        encoded = dict.fromkeys(masks, _encoded(encoder, examples, masks.get("train")))
-        if earlier and (again := _as_before(source, examples, masks)):
-            encoded |= dict.fromkeys(again, _encoded(earlier, examples))
-            masks |= again
+    source = PieceName.parse(piece.name).source
+    writer = _PieceWriter(piece, encoder, earlier, sample_sizes[source])
+    for chunk in piece.chunks:
+        for examples, masks in examples_in(chunk, source, encoder):
+            writer.add(examples, masks)
+    return writer.write(folder)
+
+
+class _PieceWriter:
+    """Gathers a piece's rows, and what is counted of them."""
+
+    def __init__(
+        self, piece: Piece, encoder: Encoder, earlier: Encoder | None, sample_size: int
+    ) -> None:
+        self._piece = piece
+        self._name = PieceName.parse(piece.name)
+        self._encoder = encoder
+        self._earlier = earlier
+        self._sample_size = sample_size
+        self._columns = wanted_columns(encoder, self._name.source)
+        self._tables: dict[str, list[pa.Table]] = defaultdict(list)
+        """By split."""
+        self._checksums: dict[str, Counter[str]] = defaultdict(Counter)
+        """By split and column."""
+        self._held_out: list[pa.Table] = []
+        self._bad_rows: list[BadRow] = []
+        self._good_rows = 0
+        self._negatives: set[tuple[str, int]] = set()
+        self._tally = Tally()
+        self._profile = Profile()
+
+    def add(self, examples: Examples, masks: _Masks) -> None:
+        is_held_out = self._held_out_mask(examples, masks)
+        if is_held_out.any():
+            self._held_out.append(held_out.chosen_rows(examples.raw, self._columns, is_held_out))
+        if self._name.source != CARRIED:
+            self._profile.add_rows(self._encoder, examples, is_held_out, self._sample_size)
+        self._add_to_splits(examples, _encoded(self._encoder, examples, masks.get("train")), masks)
+        if self._earlier:
+            masks_as_before = self._masks_as_before(examples, masks)
+            if masks_as_before:
+                self._add_to_splits(examples, _encoded(self._earlier, examples), masks_as_before)
+        self._bad_rows += sorted(examples.raw.bad, key=lambda row: row.line)
+        self._good_rows += int(examples.raw.good.sum())
+        self._negatives.update(examples.negatives)
+
+    def write(self, folder: PreparedFolder) -> Receipt:
+        if self._bad_rows:
+            lines = "".join(map(_bad_row_line, self._bad_rows))
+            storage.write(folder.bad_rows_of(self._piece.name), lines.encode())
+        written = []
+        for split, parts in self._tables.items():
+            table = pa.concat_tables(parts)
+            if len(table):
+                written.append(self._write_shard(folder, split, table))
+        piece = EncodedPiece(
+            name=self._piece.name,
+            shards=written,
+            held_out=held_out.write_rows(folder, self._piece.name, self._held_out),
+            absent=self._absent_columns(),
+            bad=len(self._bad_rows),
+            rows=self._good_rows + len(self._bad_rows),
+            negatives=sorted(self._negatives),
+        )
+        tally = StoredTally(**self._tally.stored())
+        return receipt_of(piece, PieceStatistics(tally=tally, profile=self._profile))
+
+    def _held_out_mask(self, examples: Examples, masks: _Masks) -> np.ndarray:
+        """The rows that `data.split` takes out of the training files."""
+        no_rows = np.zeros_like(examples.raw.good)
+        if self._name.source != "train":
+            return no_rows
+        return masks.get("valid", no_rows) | masks.get("test", no_rows)
+
+    def _masks_as_before(self, examples: Examples, masks: _Masks) -> _Masks:
+        """The rows that the earlier model scores."""
+        as_before = {}
+        if self._name.source == "train":
+            as_before[BEFORE] = examples.raw.good
+        if "valid" in masks:
+            as_before[BEFORE_VALID] = masks["valid"]
+        return as_before
+
+    def _add_to_splits(self, examples: Examples, encoded: _EncodedExamples, masks: _Masks) -> None:
         # A logarithm's last bit may depend on the CPU, so the checksum uses the unscaled number.
-        as_read = {
-            column: np.asarray(examples.values[field], np.float32)
-            for column, field in encoder.logarithms.items()
+        unscaled = {
+            column: np.asarray(cast(Numbers, examples.values[field]).numbers, np.float32)
+            for column, field in self._encoder.logarithms.items()
         }
         for split, chosen in masks.items():
-            ids, table = encoded[split]
-            tables[split].append(own := table if chosen.all() else table.filter(chosen))
-            sums[split].update(
-                {c: _bit_sum(own[c].chunks) for c in own.column_names if c not in as_read}
-            )
-            sums[split].update(
-                {c: _bit_sum([x.view(np.uint32) * (chosen & (x == x))]) for c, x in as_read.items()}
-            )
-            tally.add_rows(split, encoder, examples, ids, chosen)
-        bad += sorted(examples.raw.bad, key=lambda row: row.line)
-        negatives |= set(examples.negatives)
-        good += int(examples.raw.good.sum())
-    if bad:
-        keys = ("file", "line", "column", "value", "problem")
-        lines = (json.dumps({key: getattr(row, key) for key in keys}) + "\n" for row in bad)
-        storage.write(bad_rows_file(uri, piece.name), "".join(lines).encode())
-    written = [
-        _write_shard(uri, split, piece.name, table, sums[split], encoder)
-        for split, parts in tables.items()
-        if len(table := pa.concat_tables(parts))
-    ]
-    return {
-        "shards": written,
-        "held_out": held_out.write_rows(uri, piece.name, held_rows),
-        "tally": tally.stored(),
-        "profile": profile.stored(),
-        "absent": absent,
-        "bad": len(bad),
-        "rows": good + len(bad),
-        "negatives": sorted(negatives),
-    }
+            table = encoded.table if chosen.all() else encoded.table.filter(chosen)
+            self._tables[split].append(table)
+            for column in table.column_names:
+                if column in unscaled:
+                    checksum = _checksum_of_numbers(unscaled[column], chosen)
+                else:
+                    checksum = _checksum_of_column(table[column])
+                self._checksums[split][column] += checksum
+            self._tally.add_rows(split, self._encoder, examples, encoded.ids, chosen)
 
+    def _absent_columns(self) -> dict[str, str]:
+        if self._name.source == CARRIED:  # carried rows lack the columns of added features
+            return {}
+        return {
+            column: chunk.uri
+            for chunk in reversed(self._piece.chunks)  # so that the first file is the one named
+            for column in absent_columns(chunk, self._columns)
+        }
 
-def _as_before(
-    source: str, examples: Examples, masks: dict[str, np.ndarray]
-) -> dict[str, np.ndarray]:
-    """The masks of the rows that the earlier model scores."""
-    again = {BEFORE: examples.raw.good} if source == "train" else {}
-    return again | ({BEFORE_VALID: masks["valid"]} if "valid" in masks else {})
+    def _write_shard(self, folder: PreparedFolder, split: str, table: pa.Table) -> WrittenShard:
+        # Carried rows share the split `train` with new rows, whose pieces have the same places.
+        stem = str(self._name) if self._name.source == CARRIED else self._name.place
+        name = f"{split}/{stem}.parquet"
+        shards.write_shard(f"{folder.uri}/{name}", table)
+        labels = [table[column].to_numpy() for column in self._encoder.layout.labels]
+        has_weights = "weight" in table.column_names
+        weights = table["weight"].to_numpy() if has_weights else np.ones(len(table))
+        checksums = [self._checksums[split][column] for column in table.column_names]
+        return WrittenShard(
+            split=split,
+            name=name,
+            rows=len(table),
+            weight=float(weights.sum(dtype=float)),
+            labels=label_sums(self._encoder.job, labels, weights),
+            check=zlib.crc32(np.stack(labels).tobytes() + repr(checksums).encode()),
+        )
 
 
 def _encoded(
-    encoder: Encoder, examples: Examples, training: np.ndarray | None = None
-) -> tuple[dict[str, np.ndarray], pa.Table]:
-    """The ids as the encoder gives them, and the rows to store. `training` is a mask."""
-    ids, keep = encoder.ids(examples.values), encoder.job.data.keep_negatives
-    stored = ids if training is None else with_hidden_ids(encoder, examples, ids, training)
-    table = encoder.table(examples.values, stored, len(examples.raw.lines))
+    encoder: Encoder, examples: Examples, is_training: np.ndarray | None = None
+) -> _EncodedExamples:
+    ids = encoder.ids(examples.values)
+    stored_ids = ids
+    if is_training is not None:
+        stored_ids = with_hidden_ids(encoder, examples, ids, is_training)
+    table = encoder.table(examples.values, stored_ids, len(examples.raw.lines))
+    keep_negatives = encoder.job.data.keep_negatives
     for name, labels in examples.label_columns(encoder).items():
-        if training is not None and keep < 1:
-            sampled = (labels / chance_to_stay(labels, keep)).astype(np.float32)
-            labels = np.where(training, sampled, labels)
+        if is_training is not None and keep_negatives < 1:
+            among_kept = (labels / chance_to_stay(labels, keep_negatives)).astype(np.float32)
+            labels = np.where(is_training, among_kept, labels)
         table = table.append_column(name, [labels])
     if examples.weights is not None:
         table = table.append_column("weight", [examples.weights])
-    return ids, table
+    return _EncodedExamples(ids, table)
 
 
-def bad_rows_file(uri: str, piece: str) -> str:
-    return f"{uri}/work/bad/{piece}.jsonl"
+def _bad_row_line(row: BadRow) -> str:
+    keys = ("file", "line", "column", "value", "problem")
+    return json.dumps({key: getattr(row, key) for key in keys}) + "\n"
 
 
-def _bit_sum(parts: list[pa.Array | np.ndarray]) -> int:
-    """A checksum: the sum of the bit patterns of 32-bit values, or of lists of them."""
-    return sum(int(np.asarray(getattr(p, "values", p)).view(np.uint32).sum()) for p in parts)
+def _checksum_of_column(column: pa.ChunkedArray) -> int:
+    """The sum of the bit patterns of its 32-bit values, or of those in its lists."""
+    total = 0
+    for chunk in column.chunks:
+        values = chunk.values if pa.types.is_nested(chunk.type) else chunk
+        total += int(np.asarray(values).view(np.uint32).sum())
+    return total
 
 
-def _write_shard(
-    uri: str, split: str, piece: str, table: pa.Table, sums: Counter[str], encoder: Encoder
-) -> Receipt:
-    source, _, number = piece.partition("-")
-    name = f"{split}/{piece if source == CARRIED else number}.parquet"
-    shards.write_shard(f"{uri}/{name}", table)
-    labels = [table[column].to_numpy() for column in encoder.layout.labels]
-    weights = table["weight"].to_numpy() if "weight" in table.column_names else np.ones(len(table))
-    return {
-        "split": split,
-        "name": name,
-        "rows": len(table),
-        "weight": float(weights.sum(dtype=float)),
-        "labels": label_sums(encoder.job, labels, weights),
-        "check": zlib.crc32(
-            np.stack(labels).tobytes() + repr([sums[c] for c in table.column_names]).encode()
-        ),
-    }
+def _checksum_of_numbers(numbers: np.ndarray, chosen: np.ndarray) -> int:
+    """The sum of the bit patterns of the chosen float32 numbers that are not missing."""
+    is_counted = chosen & ~np.isnan(numbers)
+    # A product has no branch to mispredict, as `np.where` and indexing by a mask have.
+    return int((numbers.view(np.uint32) * is_counted).sum())

@@ -10,20 +10,20 @@ import pyarrow.parquet as pq
 from ctrdist import storage
 from ctrdist.formats.arrays import plain
 from ctrdist.formats.parse import Raw
-
-FOLDER = "held_out"
+from ctrdist.prepare.folder import PreparedFolder
 
 
 def chosen_rows(raw: Raw, columns: Sequence[str], chosen: np.ndarray) -> pa.Table:
     return pa.table({name: plain(raw.columns[name]).filter(chosen) for name in columns})
 
 
-def write_rows(uri: str, piece: str, tables: Sequence[pa.Table]) -> list[str]:
+def write_rows(folder: PreparedFolder, piece: str, tables: Sequence[pa.Table]) -> list[str]:
     """Returns the names of the files. There are several if the input's files differ in type."""
     names = []
     for number, (_, alike) in enumerate(itertools.groupby(tables, lambda table: table.schema)):
-        names.append(f"{piece}-{number}.parquet")
+        name = f"{piece}-{number}.parquet"
         content = pa.BufferOutputStream()
         pq.write_table(pa.concat_tables(alike), content, write_page_checksum=True)
-        storage.write(f"{uri}/{FOLDER}/{names[-1]}", content.getvalue())
+        storage.write(f"{folder.held_out}/{name}", content.getvalue())
+        names.append(name)
     return names

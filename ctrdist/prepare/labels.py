@@ -35,29 +35,37 @@ class LabelMoments(NamedTuple):
 
 
 def label_sums(job: Job, labels: Sequence[np.ndarray], weights: np.ndarray) -> list[LabelSums]:
-    sums, weights = [], weights.astype(float)
-    for objective, column in zip(job.all_tasks, labels, strict=True):
-        known = weights * ~np.isnan(column)
+    weights = weights.astype(float)
+    sums = []
+    for task, column in zip(job.all_tasks, labels, strict=True):
+        labelled = np.where(np.isnan(column), 0, weights)
         values = np.nan_to_num(column).astype(float)
-        chances = known
-        if objective.after is not None:
-            chances = known * np.nan_to_num(labels[objective.after], nan=1)
-        terms = known, known * values, known * values * values, chances, weights - known
-        sums.append(LabelSums(*(float(term.sum()) for term in terms)))
+        chances = labelled
+        if task.after is not None:
+            chances = labelled * np.nan_to_num(labels[task.after], nan=1)
+        sums.append(
+            LabelSums(
+                weight=float(labelled.sum()),
+                labels=float((labelled * values).sum()),
+                squares=float((labelled * values * values).sum()),
+                chances=float(chances.sum()),
+                unlabelled=float((weights - labelled).sum()),
+            )
+        )
     return sums
 
 
 def label_moments(job: Job, split: str, shards: Sequence[Sequence[LabelSums]]) -> LabelMoments:
     """Refuses training rows from which a task can't be learned."""
     moments = LabelMoments([], [])
-    for objective, totals in zip(job.all_tasks, np.sum(shards, axis=0).tolist(), strict=True):
+    for task, totals in zip(job.all_tasks, np.sum(shards, axis=0).tolist(), strict=True):
         sums = LabelSums(*totals)
         if split == "train":
-            _check_learnable(job, objective, sums)
+            _check_learnable(job, task, sums)
         mean = sums.labels / sums.weight if sums.weight else None
-        if objective.after is not None and sums.unlabelled and sums.chances:
+        if task.after is not None and sums.unlabelled and sums.chances:
             # The rows whose label is pending are all among those where the earlier task happened.
-            mean = (moments.means[objective.after] or 1) * sums.labels / sums.chances
+            mean = (moments.means[task.after] or 1) * sums.labels / sums.chances
         moments.means.append(mean)
         moments.deviations.append(_deviation(sums))
     return moments
@@ -71,22 +79,23 @@ def _deviation(sums: LabelSums) -> float:
     return math.sqrt(variance) if variance > _LEAST_RELATIVE_VARIANCE * mean_square else 1
 
 
-def _check_learnable(job: Job, objective: Task, sums: LabelSums) -> None:
-    key, column = objective.key, objective.label
+def _check_learnable(job: Job, task: Task, sums: LabelSums) -> None:
     if not sums.weight:
-        raise JobError(f"{key}: no training row has a label in the column {column!r}")
+        raise JobError(f"{task.key}: no training row has a label in the column {task.label!r}")
+    if not task.objective.is_binary:
+        return
     # An update's own checks judge its day, and a stored run goes on as it began.
-    if not objective.binary or job.train.update_from or "fingerprints" in job.legacy:
+    if job.train.update_from or "fingerprints" in job.legacy:
         return
     if 0 < sums.labels < sums.chances:
         return
-    if objective.positive and not sums.labels:
-        raise JobError(f"{key}.positive: no training row has the label {objective.positive[0]!r}")
+    if task.positive and not sums.labels:
+        raise JobError(f"{task.key}.positive: no training row has the label {task.positive[0]!r}")
     lacking = "negative" if sums.labels else "positive"
     rows = "no training row"
-    if objective.after is not None:
-        rows += f" in which {job.all_tasks[objective.after].label!r} is positive"
-    problem = f"{key}: {rows} has a {lacking} label in the column {column!r}"
+    if task.after is not None:
+        rows += f" in which {job.all_tasks[task.after].label!r} is positive"
+    problem = f"{task.key}: {rows} has a {lacking} label in the column {task.label!r}"
     if sums.unlabelled or job.data.max_bad_share:
-        raise JobError(f"{problem}. An empty cell is no label. {if_empty_is_negative(objective)}")
+        raise JobError(f"{problem}. An empty cell is no label. {if_empty_is_negative(task)}")
     raise JobError(f"{problem}, so there is nothing to tell apart")

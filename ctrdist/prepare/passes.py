@@ -7,9 +7,10 @@ pieces that have one.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import BaseModel
 
 from ctrdist import storage
 from ctrdist.base.console import progress_bar
@@ -21,39 +22,82 @@ from ctrdist.formats.parse import parse
 from ctrdist.prepare.draws import Draws, row_draws
 from ctrdist.prepare.engine import Engine
 from ctrdist.prepare.examples import Examples, read_examples
+from ctrdist.prepare.folder import PreparedFolder
 from ctrdist.prepare.splitting import split_rows
 from ctrdist.suggest.reading import pieces
 
 Receipt = dict[str, Any]
+"""JSON. Each pass has its own keys, to which `run_pass` adds those of `FinishedPiece`."""
 Files = Mapping[str, Sequence[storage.File]]
 """The raw files, by their source: the key of `data` that names them, or `CARRIED`."""
 SLICE_BYTES = 2**19
 """How much of a bag's column is encoded at once. Each id takes about 90 bytes meanwhile."""
-_LISTS = ("multi", "sequence", "vector")
 _ADVICE = " (data.max_bad_share lets a job set bad rows aside)"
+
+
+class PieceName(NamedTuple):
+    """As text, it is `SOURCE-GROUP-NUMBER`, such as `train-000001-000002`."""
+
+    source: str
+    """See `Files`."""
+    group: int
+    """The number of its group of files, within the source."""
+    number: int
+    """Its place within the group."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        source, group, number = text.split("-")
+        return cls(source, int(group), int(number))
+
+    @property
+    def place(self) -> str:
+        """The text without the source."""
+        return f"{self.group:06}-{self.number:06}"
+
+    def __str__(self) -> str:
+        return f"{self.source}-{self.place}"
+
+
+class FinishedPiece(BaseModel):
+    """What every receipt says of its piece."""
+
+    name: str
+    file_bytes: int
+    last: bool
+    """Whether it is the last piece of its group."""
+
+
+class _FileGroup(NamedTuple):
+    """Consecutive files, or a part of a large one, which are read from start to end."""
+
+    source: str
+    number: int
+    spans: list[Span]
 
 
 def run_pass(
     name: str, job: Job, uri: str, files: Files, work: Callable[[Piece], Receipt], engine: Engine
 ) -> Iterator[Receipt]:
-    """Runs `work` on each piece. Yields the receipts, kept in `uri/work/name`, in any order."""
+    """Runs `work` on each piece. Yields the receipts, which it keeps under `uri`, in any order."""
     groups = [
-        (f"{source}-{number:06}", spans)
-        for source, found in files.items()
-        for number, spans in enumerate(group_files(found))
+        _FileGroup(source, number, spans)
+        for source, source_files in files.items()
+        for number, spans in enumerate(group_files(source_files))
     ]
-    expand = functools.partial(_pieces_left, job, f"{uri}/work/{name}")
-    once = functools.partial(_work_unless_done, work, f"{uri}/work/{name}")
-    total = sum(file.size for found in files.values() for file in found)
+    receipts = PreparedFolder(uri).receipts(name)
+    expand = functools.partial(_pieces_left, job, receipts)
+    work_once = functools.partial(_work_unless_done, work, receipts)
+    total = sum(file.size for source_files in files.values() for file in source_files)
     with progress_bar(desc=name, total=total, unit="B", unit_scale=True, delay=2) as bar:
-        for receipt in engine(groups, expand, once):
-            bar.update(receipt["file_bytes"])
+        for receipt in engine(groups, expand, work_once):
+            bar.update(FinishedPiece.model_validate(receipt).file_bytes)
             yield receipt
 
 
-def source_of(name: str) -> str:
-    """The source of the piece or file group of this name. See `Files`."""
-    return name.partition("-")[0]
+def source_of(piece: str) -> str:
+    """The source of the piece of this name. See `Files`."""
+    return PieceName.parse(piece).source
 
 
 def examples_in(
@@ -63,9 +107,10 @@ def examples_in(
     job = encoder.job
     raw = parse(chunk, wanted_columns(encoder, source), job.data.label)
     draws = row_draws(raw, job)
-    bags = {field.column for field in encoder.fields if field.feature.kind in _LISTS}
-    size = sum(raw.columns[column].nbytes for column in bags & raw.columns.keys())
-    for rows, part in raw.slices(1 + size // (SLICE_BYTES * max(len(bags), 1))):
+    list_columns = {field.column for field in encoder.fields if field.feature.holds_lists}
+    list_bytes = sum(raw.columns[column].nbytes for column in list_columns & raw.columns.keys())
+    slice_count = 1 + list_bytes // (SLICE_BYTES * max(len(list_columns), 1))
+    for rows, part in raw.slices(slice_count):
         examples = read_examples(part, encoder)
         masks = split_rows(examples, job, source, Draws(draws.split[rows], draws.sampling[rows]))
         if not job.data.max_bad_share:
@@ -73,27 +118,40 @@ def examples_in(
         yield examples, masks
 
 
-def _pieces_left(job: Job, receipts: str, group: tuple[str, list[Span]]) -> Iterator[Piece]:
+def _pieces_left(job: Job, receipts: str, group: _FileGroup) -> Iterator[Piece]:
     """Yields a group's pieces, finished ones without chunks. If all are finished, reads no file."""
-    name, spans = group
-    done = [file for file in storage.children(f"{receipts}/{name}") if file.startswith(name)]
-    if (
-        done == [f"{name}-{number:06}" for number in range(len(done) or 1)]
-        and (storage.read_json(_receipt_uri(receipts, done[-1]))["last"])
-    ):
-        yield from (Piece(piece, (), 0) for piece in done)
+    name = _group_name(group.source, group.number)
+    finished = [file for file in storage.children(f"{receipts}/{name}") if file.startswith(name)]
+    if _is_whole_group(receipts, group, finished):
+        yield from (Piece(piece, (), 0) for piece in finished)
         return
-    for piece in pieces(name, spans, job.data, wanted_columns(Encoder(job, {}), source_of(name))):
-        yield dataclasses.replace(piece, chunks=()) if piece.name in done else piece
+    columns = wanted_columns(Encoder(job, {}), group.source)
+    for piece in pieces(name, group.spans, job.data, columns):
+        yield dataclasses.replace(piece, chunks=()) if piece.name in finished else piece
+
+
+def _is_whole_group(receipts: str, group: _FileGroup, finished: list[str]) -> bool:
+    in_order = [str(PieceName(group.source, group.number, n)) for n in range(len(finished))]
+    if not finished or finished != in_order:
+        return False
+    newest = storage.read_json(_receipt_uri(receipts, finished[-1]))
+    return FinishedPiece.model_validate(newest).last
 
 
 def _work_unless_done(work: Callable[[Piece], Receipt], receipts: str, piece: Piece) -> Receipt:
+    uri = _receipt_uri(receipts, piece.name)
     if not piece.chunks:
-        return dict(storage.read_json(_receipt_uri(receipts, piece.name)))
-    receipt = work(piece) | {"name": piece.name, "file_bytes": piece.file_bytes, "last": piece.last}
-    storage.write_json(_receipt_uri(receipts, piece.name), receipt)
+        return dict(storage.read_json(uri))
+    finished = FinishedPiece(name=piece.name, file_bytes=piece.file_bytes, last=piece.last)
+    receipt = work(piece) | finished.model_dump()
+    storage.write_json(uri, receipt)
     return receipt
 
 
+def _group_name(source: str, number: int) -> str:
+    return f"{source}-{number:06}"
+
+
 def _receipt_uri(receipts: str, piece: str) -> str:
-    return f"{receipts}/{piece.rpartition('-')[0]}/{piece}"
+    name = PieceName.parse(piece)
+    return f"{receipts}/{_group_name(name.source, name.group)}/{piece}"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.layout import Layout
 from ctrdist.features.shares import Shares
-from ctrdist.stored.formats import PREPARED
+from ctrdist.prepare.folder import PreparedFolder
+from ctrdist.prepare.manifest import FieldSummary, PreparedManifest
 
 BEFORE = "before"
 """The split that holds an update's new rows as the earlier run's encoder gives them."""
@@ -27,6 +28,7 @@ BEFORE_VALID = "before_valid"
 AS_BEFORE = (BEFORE, BEFORE_VALID)
 UNIT_ROWS = 2**14
 """The most rows in a *unit*: one Parquet row group, the least that a reader decodes."""
+_Rows = TypeVar("_Rows", int, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ class PreparedSplit:
     shards: dict[str, int]
     """The row count of each shard, by URI, in the order of the input."""
     rows: int
-    label_mean: float
     label_means: tuple[float, ...]
     """That of each task. None for a task with no label in a held-out split."""
     label_deviations: tuple[float, ...]
+
+    @property
+    def label_mean(self) -> float:
+        """That of the first task."""
+        return self.label_means[0]
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,11 @@ class Prepared:
     fingerprint: str
     """A hash of the encoded rows, which doesn't depend on where their files are."""
     task: str
+    """The kind of the first task."""
     tasks: dict[str, str]
     """The kind of each task. Empty for a job without `tasks`."""
     splits: dict[str, PreparedSplit]
-    fields: dict[str, dict[str, Any]]
+    fields: dict[str, FieldSummary]
     bad_rows: int
     base: str
     """The folder with the encoder and the training rows. Jobs with other test files share it."""
@@ -66,81 +73,89 @@ class Prepared:
     def encoder(self, job: Job) -> Encoder:
         return Encoder(job, load_fitted(self.base))
 
-    def manifest(self) -> dict[str, Any]:
-        return dict(read_manifest(self.uri) or {})
+    def manifest(self) -> PreparedManifest:
+        """Read anew, as its profiles are too large to send to every worker."""
+        manifest = read_manifest(self.uri)
+        if not manifest:
+            raise JobError(f"{self.uri} was deleted while in use; run this again to prepare it")
+        return manifest
 
     def layout(self, job: Job) -> Layout:
         """The encoder's layout, with room for twice each history's mean length."""
-        layout, histories = self.encoder(job).layout, []
+        layout = self.encoder(job).layout
+        histories = []
         for history in layout.histories:
-            mean = self.fields[layout.lookups[history.lookups[0]].field]["mean_length"]
-            histories.append(history._replace(planned_length=min(2 * mean + 1, history.max_length)))
+            field = layout.lookups[history.lookups[0]].field
+            length = min(2 * self.fields[field]["mean_length"] + 1, history.max_length)
+            histories.append(history._replace(planned_length=length))
         return replace(layout, histories=tuple(histories))
 
 
-def read_manifest(uri: str) -> dict[str, Any] | None:
-    return PREPARED.read(f"{uri}/prepared.json")
+def read_manifest(uri: str) -> PreparedManifest | None:
+    return PreparedManifest.read(PreparedFolder(uri).manifest)
 
 
 def open_prepared(uri: str) -> Prepared | None:
     """None if it, or the base folder that it needs, is not there or not finished."""
-    if not (manifest := read_manifest(uri)):
+    manifest = read_manifest(uri)
+    if not manifest:
         return None
-    base = f"{uri.rpartition('/')[0]}/{manifest['base']}" if manifest["base"] else uri
-    if base != uri and not storage.exists(f"{base}/prepared.json"):
-        return None
+    base = PreparedFolder(uri)
+    if manifest.base:
+        base = base.sibling(manifest.base)
+        if not storage.exists(base.manifest):
+            return None
     splits = {}
-    for name, split in manifest["splits"].items():
-        folder = base if split.get("in_base") else uri
-        shards = {f"{folder}/{shard}": rows for shard, rows in split["shards"].items()}
-        means, deviations = tuple(split["label_means"]), tuple(split["label_deviations"])
-        splits[name] = PreparedSplit(shards, split["rows"], means[0], means, deviations)
-    keys = "fingerprint", "training_fingerprint", "task", "tasks", "fields", "absent"
-    facts = {key: manifest[key] for key in (*keys, "bad_rows", "rows_read")}
-    watched = next(split for split in ("valid", BEFORE, "train") if split in splits)
-    facts |= {
-        "shares": shares_in(manifest, watched),
-        "training_shares": shares_in(manifest, "train"),
-    }
-    return Prepared(uri=uri, splits=splits, base=base, **facts)
-
-
-def shares_in(manifest: Mapping[str, Any], split: str) -> dict[str, Shares]:
-    rows, counts = manifest["splits"][split]["rows"], manifest["tally"]["counts"]
-    fields = {name: facts for name, facts in manifest["fields"].items() if "missing" in facts}
-    shares = {}
-    for name, facts in fields.items():
-        missing, unseen, ids = (
-            counts.get(f"{split}/{n}/{name}", 0) for n in ("missing", "unseen", "ids")
+    for name, entry in manifest.splits.items():
+        folder = base.uri if entry.in_base else uri
+        splits[name] = PreparedSplit(
+            shards={f"{folder}/{shard}": rows for shard, rows in entry.shards.items()},
+            rows=entry.rows,
+            label_means=cast(tuple[float, ...], tuple(entry.label_means)),
+            label_deviations=tuple(entry.label_deviations),
         )
-        shares[name] = Shares(
-            rows, missing / rows, unseen / max(ids, 1) if "unseen" in facts else None
-        )
-    return shares
+    most_like_new_rows = next(split for split in ("valid", BEFORE, "train") if split in splits)
+    return Prepared(
+        uri=uri,
+        fingerprint=manifest.fingerprint,
+        task=manifest.task,
+        tasks=manifest.tasks,
+        splits=splits,
+        fields=manifest.fields,
+        bad_rows=manifest.bad_rows,
+        base=base.uri,
+        training_fingerprint=manifest.training_fingerprint,
+        rows_read=manifest.rows_read,
+        absent=manifest.absent,
+        shares=manifest.shares_in(most_like_new_rows),
+        training_shares=manifest.shares_in("train"),
+    )
 
 
 def save_fitted(uri: str, fitted: Mapping[str, np.ndarray]) -> None:
-    storage.write(f"{uri}/encoder.safetensors", safetensors.numpy.save(dict(fitted)))
+    storage.write(PreparedFolder(uri).encoder, safetensors.numpy.save(dict(fitted)))
     load_fitted.cache_clear()
 
 
 @functools.lru_cache(maxsize=1)
 def load_fitted(uri: str) -> dict[str, np.ndarray]:
-    return safetensors.numpy.load(storage.read(f"{uri}/encoder.safetensors"))
+    return safetensors.numpy.load(storage.read(PreparedFolder(uri).encoder))
 
 
-def unit_size(rows: Any) -> Any:
+def unit_size(rows: _Rows) -> _Rows:
     """The size of each row group but the last, in a shard of `rows` rows. Saves a footer read."""
-    return -(-rows // -(-rows // UNIT_ROWS))
+    units = (rows + UNIT_ROWS - 1) // UNIT_ROWS
+    return (rows + units - 1) // units
 
 
 def write_shard(uri: str, table: pa.Table) -> None:
     # No value is null. Saying so spares Parquet's definition levels, a fifth of the time to write.
     schema = pa.schema(field.with_nullable(False) for field in table.schema)
     # In memory first, because Arrow would take the GIL for each page that it writes to our file.
+    content = pa.BufferOutputStream()
     pq.write_table(
         pa.Table.from_arrays(table.columns, schema=schema),
-        content := pa.BufferOutputStream(),
+        content,
         row_group_size=unit_size(len(table)),
         # LZ4 files are 1.5 times as large as zstd's, but 3 times as fast to write and read.
         compression="lz4",
@@ -155,19 +170,21 @@ def write_shard(uri: str, table: pa.Table) -> None:
 
 def read_units(units: Iterable[tuple[str, int]]) -> pa.Table:
     """Reads these (shard URI, row group) pairs, and concatenates them in order."""
-    units, by_shard = list(units), dict[str, list[int]]()
+    units = list(units)
+    by_shard: dict[str, list[int]] = {}
     for uri, group in units:
         by_shard.setdefault(uri, []).append(group)
-    remote, tables = not storage.is_local(units[0][0]), dict[tuple[str, int], pa.Table]()
-    # Threads only download. Decoding in them too is slower, as they contend for the GIL.
-    fetched = (functools.partial(ahead, depth=2 * REQUESTS) if remote else map)(
-        _fetch, by_shard.items()
-    )
+    fetched: Iterable[tuple[contextlib.ExitStack, pq.ParquetFile]]
+    if all(map(storage.is_local, by_shard)):
+        fetched = map(_fetch, by_shard.items())
+    else:
+        # Threads only download. Decoding in them too is slower, as they contend for the GIL.
+        fetched = ahead(_fetch, by_shard.items(), depth=2 * REQUESTS)
+    tables: dict[tuple[str, int], pa.Table] = {}
     for (uri, groups), (opened, shard) in zip(by_shard.items(), fetched, strict=True):
         with opened:
-            tables |= {
-                (uri, group): shard.read_row_group(group, use_threads=False) for group in groups
-            }
+            for group in groups:
+                tables[uri, group] = shard.read_row_group(group, use_threads=False)
     # The columns of older shards are nullable.
     return pa.concat_tables((tables[unit] for unit in units), promote_options="default")
 

@@ -1,35 +1,56 @@
-"""The summary that `prepare` prints: counts for each piece, their sum, and the table."""
+"""The summary that `prepare` prints."""
+
+from collections.abc import Mapping
 
 from ctrdist.config.tasks import OBJECTIVES
-from ctrdist.prepare.shards import AS_BEFORE, Prepared
+from ctrdist.prepare.folder import PreparedFolder
+from ctrdist.prepare.shards import AS_BEFORE, Prepared, PreparedSplit
+
+_COLUMNS = {
+    "kind": "",
+    "values": ",",
+    "table_rows": ",",
+    "missing": ".1%",
+    "unseen": ".1%",
+    "collisions": ".1%",
+    "cut_rows": ",",
+    "mean_length": ".1f",
+}
+"""The keys of a `FieldSummary` that the table shows, each with its format."""
 
 
 def describe(prepared: Prepared) -> str:
     lines = [f"Prepared data: {prepared.uri}"]
-    tasks = {f"{task}: ": kind for task, kind in prepared.tasks.items()} or {"": prepared.task}
     for name, split in prepared.splits.items():
-        if name in AS_BEFORE:
-            continue
-        means = zip(tasks.items(), split.label_means, strict=True)
-        labels = ", ".join(task + _mean_label(kind, mean) for (task, kind), mean in means)
-        lines.append(f"  {name:<5} {split.rows:>14,} rows, {labels}")
+        if name not in AS_BEFORE:
+            lines.append(f"  {name:<5} {split.rows:>14,} rows, {_labels(prepared, split)}")
     if prepared.bad_rows:
-        lines.append(
-            f"  {prepared.bad_rows:,} bad rows are listed in {prepared.uri}/bad_rows.jsonl"
-        )
+        file = PreparedFolder(prepared.uri).bad_rows
+        lines.append(f"  {prepared.bad_rows:,} bad rows are listed in {file}")
     for column, uri in prepared.absent.items():
         lines.append(
             f"  Some files lack the column {column!r}, such as {uri}; it counts as missing"
         )
-    formats = {"kind": "", "values": ",", "table_rows": ",", "missing": ".1%", "unseen": ".1%"}
-    formats |= {"collisions": ".1%", "cut_rows": ",", "mean_length": ".1f"}
-    shown = [key for key in formats if any(key in facts for facts in prepared.fields.values())]
-    rows = [["field", *(key.replace("_", " ") for key in shown)]]
-    for name, facts in prepared.fields.items():
-        rows.append(
-            [name, *("" if facts.get(k) is None else format(facts[k], formats[k]) for k in shown)]
-        )
-    return "\n".join([*lines, "", aligned(rows)])
+    return "\n".join([*lines, "", aligned(_field_table(prepared.fields))])
+
+
+def _field_table(fields: Mapping[str, Mapping[str, object]]) -> list[list[str]]:
+    keys = [key for key in _COLUMNS if any(key in summary for summary in fields.values())]
+    rows = [["field", *(key.replace("_", " ") for key in keys)]]
+    for name, summary in fields.items():
+        rows.append([name, *(_cell(key, summary.get(key)) for key in keys)])
+    return rows
+
+
+def _cell(key: str, value: object) -> str:
+    return "" if value is None else format(value, _COLUMNS[key])
+
+
+def _labels(prepared: Prepared, split: PreparedSplit) -> str:
+    if not prepared.tasks:
+        return _mean_label(prepared.task, split.label_mean)
+    means = zip(prepared.tasks.items(), split.label_means, strict=True)
+    return ", ".join(f"{name}: {_mean_label(kind, mean)}" for (name, kind), mean in means)
 
 
 def _mean_label(kind: str, mean: float | None) -> str:
@@ -40,6 +61,9 @@ def _mean_label(kind: str, mean: float | None) -> str:
 
 def aligned(rows: list[list[str]]) -> str:
     """A table for a terminal: the first column to the left, the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows)
-    return "\n".join(line.rstrip() for line in lines)
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for name, *values in rows:
+        cells = [name.ljust(name_width), *map(str.rjust, values, widths)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

@@ -1,10 +1,11 @@
 """Checks that a job fits the checkpoint it starts from: its own, or another run's."""
 
 import json
+from collections.abc import Mapping
 
 from ctrdist.checkpoint.stored import Checkpoint, RunMetadata
 from ctrdist.config.job import Job
-from ctrdist.config.keys import differing_keys, keys_of
+from ctrdist.config.keys import Key, differing_keys, keys_of
 from ctrdist.config.section import Affects
 from ctrdist.errors import JobError
 
@@ -13,7 +14,8 @@ _SHOWN_CHANGES = 12
 
 
 def check_same_job(job: Job, earlier: Checkpoint) -> None:
-    if changes := _changes(job, earlier, ~(Affects.FILES | Affects.EXECUTION)):
+    changes = _changes(job, earlier, ~(Affects.FILES | Affects.EXECUTION))
+    if changes:
         raise JobError(f"{job.run_dir} holds a run of another job: {changes}. {way_out(job)}")
 
 
@@ -30,25 +32,26 @@ def way_out(job: Job) -> str:
 
 
 def check_warm_start(job: Job, source: Checkpoint) -> None:
-    if changes := _changes(job, source, _ENCODER | Affects.MODEL):
+    changes = _changes(job, source, _ENCODER | Affects.MODEL)
+    if changes:
         raise JobError(f"train.warm_start: {source.uri} is of another model: {changes}")
     _check_dropout(job, source)
 
 
 def check_update(job: Job, source: Checkpoint) -> None:
     old = source.origin.job.features
-    new = [name for name, feature in job.features.items() if name not in old and feature.added]
-    without = job.model_copy(
-        update={"features": {n: job.features[n] for n in job.features if n not in new}}
-    )
-    if changes := _changes(without, source, Affects.ENCODING | Affects.MODEL):
+    added = [name for name, feature in job.features.items() if name not in old and feature.added]
+    others = {name: feature for name, feature in job.features.items() if name not in added}
+    without_added = job.model_copy(update={"features": others})
+    changes = _changes(without_added, source, Affects.ENCODING | Affects.MODEL)
+    if changes:
         raise JobError(
             f"{source.uri} is of another model: {changes}. An update can add or drop features "
             "and change how the model learns, but not the model or the features that it has"
         )
     _check_dropout(job, source)
     if list(job.features)[: len(old)] != list(old):
-        raise JobError(f"features: {new[0]!r} is new, so it must come after the others")
+        raise JobError(f"features: {added[0]!r} is new, so it must come after the others")
 
 
 def check_init_from(origin: RunMetadata, source: Checkpoint) -> None:
@@ -69,24 +72,33 @@ def _check_dropout(job: Job, source: Checkpoint) -> None:
     """An MLP has dropout layers only if it uses them, and they shift its weights' names."""
     earlier = keys_of(source.origin.job)
     for name, key in keys_of(job).items():
-        if key.path[0] == "model" and key.path[-1] == "dropout":
-            was = earlier[name].value
-            if bool(was) != bool(key.value):
-                advice = "give 1.0e-9 for none" if was else "train a new model to add it"
-                raise JobError(f"{name} was {was:g}, and can't be turned on or off; {advice}")
+        if key.path[0] != "model" or key.path[-1] != "dropout":
+            continue
+        was = earlier[name].value
+        if bool(was) != bool(key.value):
+            advice = "give 1.0e-9 for none" if was else "train a new model to add it"
+            raise JobError(f"{name} was {was:g}, and can't be turned on or off; {advice}")
 
 
 def _changes(job: Job, other: Checkpoint, among: Affects, prefix: str = "") -> str:
+    """In words. Empty if there are none."""
     names = differing_keys(job, other.origin.job, among=among)
     names = [name for name in names if name.startswith(prefix)]
-    sides = keys_of(other.origin.job), keys_of(job)
+    old_keys = keys_of(other.origin.job)
+    new_keys = keys_of(job)
+    changes = []
+    for name in names[:_SHOWN_CHANGES]:
+        if name in old_keys or name in new_keys:
+            changes.append(
+                f"{name} was {_shown(old_keys, name)} and is now {_shown(new_keys, name)}"
+            )
+        else:
+            changes.append(name)
+    if len(names) > _SHOWN_CHANGES:
+        changes.append("…")
+    return "; ".join(changes)
 
-    def change(name: str) -> str:
-        if not any(name in keys for keys in sides):
-            return name
-        values = (keys[name].value if name in keys else None for keys in sides)
-        was, now = (json.dumps(value, ensure_ascii=False)[:100] for value in values)
-        return f"{name} was {was} and is now {now}"
 
-    more = ["…"] if len(names) > _SHOWN_CHANGES else []
-    return "; ".join([*map(change, names[:_SHOWN_CHANGES]), *more])
+def _shown(keys: Mapping[str, Key], name: str) -> str:
+    value = keys[name].value if name in keys else None
+    return json.dumps(value, ensure_ascii=False)[:100]

@@ -20,13 +20,18 @@ _SPLITS = ("train", "valid")
 
 
 def record(job: Job, files: Files) -> None:
-    listed = {s: list(map(dataclasses.astuple, files[s])) for s in _SPLITS if s in files}
+    listed = {
+        split: [dataclasses.astuple(file) for file in files[split]]
+        for split in _SPLITS
+        if split in files
+    }
     INPUTS.write(job.folder.inputs, {"files": listed})
 
 
 def recorded(run_dir: str) -> Files:
     """Empty for a run that has no record."""
-    listed = (INPUTS.read(RunFolder(run_dir).inputs) or {}).get("files", {})
+    content = INPUTS.read(RunFolder(run_dir).inputs)
+    listed = content["files"] if content else {}
     return {split: [storage.File(*file) for file in files] for split, files in listed.items()}
 
 
@@ -34,13 +39,15 @@ def check_same_files(job: Job, now: Files) -> None:
     """Refuses files that were only added, or only removed. Files that were moved or written again
     may hold the same rows, which only preparing them can show."""
     for split, before in recorded(job.run_dir).items():
-        old, new = set(before), set(now.get(split, ()))
-        if old < new and (added := [f for f in now[split] if f not in old and _has_rows(job, f)]):
-            raise _refusal(job, f"data.{split} has gained {named(added)}")
-        if new < old and new:
-            raise _refusal(
-                job, f"data.{split} has lost {named([f for f in before if f not in new])}"
-            )
+        old = set(before)
+        new = set(now.get(split, ()))
+        if old < new:
+            added = [file for file in now[split] if file not in old and _has_rows(job, file)]
+            if added:
+                raise _refusal(job, f"data.{split} has gained {named(added)}")
+        elif new and new < old:
+            lost = [file for file in before if file not in new]
+            raise _refusal(job, f"data.{split} has lost {named(lost)}")
 
 
 def changed_files(job: Job, now: Files) -> str:
@@ -55,7 +62,8 @@ def _has_rows(job: Job, file: storage.File) -> bool:
 
 
 def named(files: Sequence[storage.File]) -> str:
-    return files[0].uri + f" and {len(files) - 1:,} more" * (len(files) > 1)
+    first, *others = files
+    return f"{first.uri} and {len(others):,} more" if others else first.uri
 
 
 def _refusal(job: Job, change: str) -> JobError:

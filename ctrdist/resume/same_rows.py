@@ -18,7 +18,7 @@ def same_rows(now: RunMetadata, before: RunMetadata, prepared: Prepared, log: Lo
     if now.training_data and before.training_data:
         return now.training_data == before.training_data
     logarithms = set(Encoder(now.job, {}).logarithms)
-    if not logarithms or (now.encoder, now.epoch_steps) != (before.encoder, before.epoch_steps):
+    if not logarithms or now.encoder != before.encoder or now.epoch_steps != before.epoch_steps:
         return False
     for former in _prepared_for(now, before):
         if former.fingerprint == before.data:
@@ -34,8 +34,10 @@ def same_rows(now: RunMetadata, before: RunMetadata, prepared: Prepared, log: Lo
 
 def _prepared_for(*origins: RunMetadata) -> Iterator[Prepared]:
     for folder in dict.fromkeys(prepared_dir(origin.job) for origin in origins):
-        names = storage.children(folder)
-        yield from filter(None, (open_prepared(f"{folder}/{name}") for name in names))
+        for name in storage.children(folder):
+            prepared = open_prepared(f"{folder}/{name}")
+            if prepared:
+                yield prepared
 
 
 def _shards(prepared: Prepared) -> list[str]:

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from ctrdist import storage
+from ctrdist.stored.formats import read_object
 
 _CHECKPOINTS = "checkpoints"
 
@@ -55,6 +56,14 @@ class RunFolder:
     best_job = _Entry("best.yaml")
     best_run = _Entry("best")
 
+    @property
+    def replaced_files(self) -> set[str]:
+        """What a run writes over or removes without looking at what is there."""
+        return {
+            self.inputs, self.status, self.stop, self.hung, self.log, self.trace, self.mlflow,
+            self.result, self.failure, self.curves, self.evaluation, self.updates, self.profile,
+        }  # fmt: skip
+
     @classmethod
     def of_checkpoint(cls, checkpoint: str) -> Self:
         """For a checkpoint that was copied out of its run, its own folder."""
@@ -69,5 +78,16 @@ class RunFolder:
         matches = (re.fullmatch(r"step-(\d+)", name) for name in storage.children(self.checkpoints))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
+    def hang_record(self, rank: int) -> str:
+        return f"{self.hung}/rank-{rank}.json"
+
     def trial(self, number: int) -> "RunFolder":
         return RunFolder(f"{self.uri}/trials/{number}")
+
+    def entries(self) -> set[str]:
+        """The URI of each file and folder that is directly in it now."""
+        return {f"{self.uri}/{name}" for name in storage.children(self.uri)}
+
+    def read_result(self) -> dict[str, Any]:
+        """Empty unless the run has finished."""
+        return read_object(self.result) or {}

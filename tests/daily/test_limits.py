@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from ctrdist.daily.limits import Observation, Past, limits_of
+from ctrdist.daily.limits import Past, limits_of
 from ctrdist.daily.measures import MEASURES
 from ctrdist.prepare.row_sample import RowSample
+from ctrdist.stored.chain import Observation
 
-MISSING = MEASURES["missing"].kind
+MISSING = MEASURES["missing"].leeway
 MANY = 1e9
 
 

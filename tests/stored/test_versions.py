@@ -18,7 +18,8 @@ from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.prepare.preparation import Preparation
-from ctrdist.prepare.shards import open_prepared, read_manifest, read_units
+from ctrdist.prepare.shards import open_prepared, read_units
+from ctrdist.stored.formats import PREPARED
 from tests.jobs import launch_of, notes_of, train
 
 
@@ -78,11 +79,11 @@ def test_prepared_data_holds_the_rows_that_are_prepared_today(stored):
 def test_prepared_data_is_used_where_it_lies(stored):
     """Its folder is named by the files' paths and times, which a checkout does not keep."""
     old, preparation = prepared_in(stored), Preparation(job := job_of(stored))
-    version = read_manifest(old.uri)["version"]
+    version = PREPARED.read(f"{old.uri}/prepared.json")["version"]
     Path(old.uri).rename(moved := preparation._folder(version, preparation.files))
     if old.base != old.uri:
         Path(old.base).rename(preparation._base)
-        manifest = read_manifest(moved) | {"base": Path(preparation._base).name}
+        manifest = PREPARED.read(f"{moved}/prepared.json") | {"base": Path(preparation._base).name}
         storage.write_json(f"{moved}/prepared.json", manifest)
     assert train(job_of(stored, "train.epochs=2"))["rows_trained"] == 400
     assert launch_of(job).prepared.fingerprint == old.fingerprint
