@@ -18,6 +18,7 @@ from ctrdist.prepare.shards import Prepared
 from ctrdist.resume import compatibility, inputs
 from ctrdist.resume.same_rows import same_rows
 from ctrdist.resume.settings import settled
+from ctrdist.suggest.leaks import history_leaks
 from ctrdist.train.spec import RunSpec, training_order
 
 _MANY_UNSEEN = 0.1
@@ -58,6 +59,9 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
     preparation = preparation_for(job, log)
     if resumed and not preparation.existing():
         inputs.check_same_files(job, preparation.files)
+    if not resumed:
+        for warning in history_leaks(job):
+            log(f"Warning: {warning}")
     prepared = prepare(preparation)
     encoder = prepared.encoder(job)
     origin = RunMetadata(
