@@ -48,6 +48,12 @@ def usual_spelling(texts: pa.Array, kind: pa.DataType) -> pa.Array:
 def _candidates(starts: np.ndarray, content: np.ndarray, _: np.ndarray) -> tuple[bool, bool]:
     """Whether any text may be a time, and whether any may be a float with an exponent or with
     many digits. It looks at a few bytes of each, which is far faster than a regex."""
+    has_punctuation = False
+    column = content[starts[0] : starts[-1]]
+    for i in range(len(column)):  # the CPU tests many bytes at once here, and most ids have none
+        has_punctuation |= (column[i] < _ZERO) | (column[i] == _COLON)
+    if not has_punctuation:
+        return False, False
     times = floats = False
     for row in range(len(starts) - 1):
         start, stop = np.int64(starts[row]), np.int64(starts[row + 1])
