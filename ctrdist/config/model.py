@@ -34,6 +34,7 @@ HEADS: Parts[Any] = Parts(
         "wide_deep": "wide_deep:WideDeep",
         "deepfm": "deepfm:DeepFM",
         "dcnv2": "dcnv2:DCNv2",
+        "fcn": "fcn:FCN",
         "dlrm": "dlrm:DLRM",
         "finalmlp": "finalmlp:FinalMLP",
         "autoint": "autoint:AutoInt",

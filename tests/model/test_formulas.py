@@ -111,6 +111,20 @@ def normed(x, gain, shift):
     return (x - x.mean()) / (x.var(correction=0) + 1e-5).sqrt() * gain + shift
 
 
+def fcn(head, e, w, x):
+    def cross(layer, v):
+        c = layer.weights.weight @ v
+        masked = c * normed(c, layer.norm.weight, layer.norm.bias).relu()
+        return torch.cat([c, masked])[: len(v)] + layer.bias
+
+    linear = exponential = x0 = torch.cat([*(ei[:2] for ei in e), *(ei[2:] for ei in e)])
+    for layer in head.linear:
+        linear = x0 * cross(layer, linear) + linear
+    for layer in head.exponential:
+        exponential = exponential * cross(layer, exponential) + exponential
+    return (head.linear_out(linear) + head.exponential_out(exponential)) / 2
+
+
 def masknet(head, e, w, x):
     def block(layers, v):
         mask = layers.mask[2](layers.mask[0](torch.cat(e)).relu())
@@ -179,6 +193,7 @@ def ple(head, e, w, x):
         ("dcnv2", {"cross_rank": 2}, dcnv2),
         ("dcnv2", {"structure": "stacked"}, dcnv2),
         ("dcnv2", {"structure": "stacked", "cross_rank": 2}, dcnv2),
+        ("fcn", {"exponential_layers": 2, "cross_dropout": 0}, fcn),
         ("dlrm", {"bottom_widths": [5]}, dlrm),
         ("finalmlp", {"gate_fields": [["a", "x"], []], "fusion_heads": 2}, finalmlp),
         ("autoint", {"attention_width": 2}, autoint),
