@@ -19,6 +19,7 @@ OBJECTIVES: Parts[type["Objective"]] = Parts(
     {
         "binary": "binary:Binary",
         "regression": "regression:Regression",
+        "poisson": "poisson:Poisson",
     },
 )
 TaskName = Annotated[str, Field(pattern=r"^[\w-]+$")]
