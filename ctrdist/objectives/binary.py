@@ -27,6 +27,7 @@ class Binary(Objective):
     metrics = load_metrics(
         "auc:AUC",
         "probabilities:LogLoss",
+        "pr_auc:AveragePrecision",
         "auc:Gini",
         "probabilities:Accuracy",
         "probabilities:NormalisedEntropy",

@@ -48,6 +48,7 @@ def test_binary_metrics_match_scikit_learn(weighted):
         {
             "rows": 5000,
             "auc": auc,
+            "pr_auc": sklearn.average_precision_score(labels, scores, sample_weight=weights),
             "gini": 2 * auc - 1,
             "logloss": loss,
             "accuracy": sklearn.accuracy_score(labels, scores > 0.5, sample_weight=weights),
