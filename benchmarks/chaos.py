@@ -49,10 +49,8 @@ def make_job(folder: str, name: str) -> tuple[Job, str]:
 
 
 def is_saving(job: Job) -> bool:
-    steps = stored.steps_in(job.run_dir)
-    return bool(steps) and not storage.exists(
-        f"{stored.folder(job.run_dir, steps[0])}/manifest.json"
-    )
+    steps = job.folder.checkpoint_steps()
+    return bool(steps) and not storage.exists(stored.manifest_file(job.folder.checkpoint(steps[0])))
 
 
 def run_with_kills(job: Job, path: str, kills: int, dice: random.Random, tally: Counter) -> None:

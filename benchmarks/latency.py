@@ -2,7 +2,7 @@
 
     python -m benchmarks.latency
 
-It needs CTRDIST_TEST_DATA. The last release trains and exports the model, and both score it.
+It needs CTRDIST_TEST_DATA.
 """
 
 import contextlib
@@ -11,11 +11,9 @@ import http.client
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -24,8 +22,9 @@ import numpy as np
 import torch
 
 from benchmarks import workload
-from ctrdist import Predictor
+from ctrdist import Predictor, api
 from ctrdist.base.process import reuse_freed_memory
+from ctrdist.config import recipes
 from ctrdist.score.drift import Drift
 from tests.serve.served import served, switch
 
@@ -33,17 +32,6 @@ ROUNDS, CALLS, CLIENTS, SECONDS, CHANGES = 15, 50, 16, 60, 3
 NUMBERS, IDS = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
 ITEM = IDS[:6]
 """The fields that differ between one user's candidates."""
-TRAIN = "import sys; from ctrdist import api; api.train(*sys.argv[1:]); api.export('run', 'bundle')"
-SCORE = """
-import json, sys, time
-from ctrdist.export import Predictor
-predictor, rows = Predictor("bundle"), json.loads(sys.argv[1])
-for line in sys.stdin:
-    start = time.perf_counter()
-    for row in rows:
-        predictor.predict([row])
-    print(1000 * (time.perf_counter() - start) / len(rows), flush=True)
-"""
 
 
 def raw_rows(path: str) -> list[dict]:
@@ -62,15 +50,7 @@ def milliseconds(call: Callable[[int], object]) -> float:
     return 1000 * (time.perf_counter() - start) / CALLS
 
 
-@contextlib.contextmanager
-def released_one_row(rows: list[dict], options: dict) -> Iterator[Callable[[], float]]:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", SCORE, json.dumps(rows[:CALLS])]
-    with subprocess.Popen(command, **pipes, **options) as old:
-        yield lambda: print(file=old.stdin, flush=True) or float(old.stdout.readline())
-
-
-def in_the_predictor(bundle: Path, rows: list[dict], request: dict, options: dict) -> None:
+def in_the_predictor(bundle: Path, rows: list[dict], request: dict) -> None:
     predictor, whole = Predictor(bundle), rows[:500]
     (inputs,) = predictor._requests.read(*request.values(), Drift({}))
     calls = {
@@ -79,14 +59,13 @@ def in_the_predictor(bundle: Path, rows: list[dict], request: dict, options: dic
         "500 whole rows": lambda _: predictor.predict(whole),
         "the head alone": torch.inference_mode()(lambda _: predictor._forward(*inputs)),
     }
-    with released_one_row(rows, options) as released:
-        turns = [[released(), *map(milliseconds, calls.values())] for _ in range(1 + ROUNDS)]
-    names = [old := f"one row at {workload.RELEASE}", *calls]
-    times = dict(zip(names, zip(*turns[1:], strict=True), strict=True))
+    turns = [list(map(milliseconds, calls.values())) for _ in range(1 + ROUNDS)]
+    times = dict(zip(calls, zip(*turns[1:], strict=True), strict=True))
     for name, values in times.items():
         print(f"{name}: {workload.spread(values, '.2f')} ms")
-    for name, other in (("one row", old), *((name, names[-1]) for name in names[2:4])):
-        print(f"{name} / {other}: {median(times[name]) / median(times[other]):.2f}")
+    head = median(times["the head alone"])
+    for name in ("500 candidates", "500 whole rows"):
+        print(f"{name} / the head alone: {median(times[name]) / head:.2f}")
 
 
 def under_load(bundle: Path, request: dict, clients: int, seconds: float, changes: int) -> None:
@@ -119,7 +98,7 @@ def under_load(bundle: Path, request: dict, clients: int, seconds: float, change
 
 def main() -> None:
     reuse_freed_memory()
-    data, release = os.path.abspath(os.environ["CTRDIST_TEST_DATA"]), workload.released()
+    data = os.path.abspath(os.environ["CTRDIST_TEST_DATA"])
     rows = raw_rows(f"{data}/criteo/valid.tsv")
     request = {
         "rows": [{column: row[column] for column in ITEM} for row in rows[:500]],
@@ -127,11 +106,11 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         os.symlink(data, f"{folder}/data")
-        options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": release}}
-        job = f"{release}/jobs/criteo/sample.yaml", "run_dir=run", "data.test=null"
-        subprocess.run([sys.executable, "-c", TRAIN, *job], check=True, **options)
+        with contextlib.chdir(folder):
+            api.train(recipes.folder() / "criteo/sample.yaml", "run_dir=run", "data.test=null")
+            api.export("run", "bundle")
         print(workload.hardware())
-        in_the_predictor(bundle := Path(folder, "bundle"), rows, request, options)
+        in_the_predictor(bundle := Path(folder, "bundle"), rows, request)
         for own in ({"rows": rows[:1]}, request):
             under_load(bundle, own, 1, 10, 0)
             under_load(bundle, own, CLIENTS, SECONDS, CHANGES)

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import statistics
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from ctrdist.config.load import load_job
 CORES = sorted(os.sched_getaffinity(0))
 RECIPE = str(recipes.folder() / "criteo/reference.yaml")
 ROWS = 3_000_000
-RELEASE = "c3ed521"
 
 
 def folder() -> str:
@@ -27,21 +25,16 @@ def folder() -> str:
     return path
 
 
-def released(commit: str = RELEASE) -> str:
-    """A copy of a release, from git, which runs on the same installed packages."""
-    if not os.path.exists(path := f"{folder()}/{commit}"):
-        archive = ["git", "-C", str(Path(__file__).parents[1]), "archive", f"--prefix={commit}/"]
-        packed = subprocess.run([*archive, commit], check=True, capture_output=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder()], input=packed, check=True)
-    return path
-
-
-def overrides(rows: int = ROWS) -> list[str]:
-    """Makes the rows, unless they are there."""
+def synthetic(rows: int) -> str:
+    """The folder of so many made-up rows. Makes them, unless they are there."""
     if not storage.find(data := f"{folder()}/synth-{rows}"):
         api.synth(f"{data}.part", rows)
         os.rename(f"{data}.part", data)
-    return [f"data.train={data}", f"data.prepared_dir={folder()}/prepared"]
+    return data
+
+
+def overrides(rows: int = ROWS) -> list[str]:
+    return [f"data.train={synthetic(rows)}", f"data.prepared_dir={folder()}/prepared"]
 
 
 def reference(run_dir: str, *more: str, rows: int = ROWS) -> Job:
