@@ -168,15 +168,19 @@ class Job(Section):
         return self
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _fits_the_fields(self) -> Self:
         fields = fields_of(self.features)
         tables = [field.table for field in fields if field.table]
         for name in self.tables.pin:
             if name not in tables:
                 raise ValueError(f"tables.pin: no table {name!r}; {suggestion(name, tables)}")
-        for label in (objective.label for objective in self.all_tasks):
-            if any(field.column.casefold() == label.casefold() for field in fields):
-                raise ValueError(f"features: {label!r} is the label, so it can't be a field")
+        for task in self.all_tasks:
+            if any(field.column.casefold() == task.label.casefold() for field in fields):
+                raise ValueError(f"features: {task.label!r} is the label, so it can't be a field")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_objective(self) -> Self:
         first = self.all_tasks[0]
         choices = [m.name for m in first.objective.metrics if m.higher_is_better is not None]
         if self.metric not in choices:
@@ -186,12 +190,17 @@ class Job(Section):
             )
         if not first.binary and (self.data.positive or self.data.keep_negatives < 1):
             raise ValueError(f"data.positive and data.keep_negatives don't apply to {first.kind}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_start(self) -> Self:
         starts = {
             "model.init_from": self.model.init_from,
             "train.warm_start": self.train.warm_start,
             "train.update_from": self.train.update_from,
         }
-        if len(given := [key for key, run in starts.items() if run]) > 1:
+        given = [key for key, run in starts.items() if run]
+        if len(given) > 1:
             raise ValueError(f"give {given[0]} or {given[1]}, not both")
         return self
 

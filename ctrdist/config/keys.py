@@ -33,7 +33,7 @@ def description(job: Job, among: Affects) -> dict[str, Any]:
 
 def differing_keys(*jobs: Job, among: Affects = Affects.ANYTHING) -> list[str]:
     values = [{name: key.value for name, key in keys_of(job, among).items()} for job in jobs]
-    names = dict.fromkeys(name for own in values for name in own)
+    names = dict.fromkeys(name for of_job in values for name in of_job)
     differing = [name for name in names if any(v.get(name) != values[0].get(name) for v in values)]
     for section in NAMED_SECTIONS:
         orders = {tuple(getattr(job, section)) for job in jobs}
@@ -48,11 +48,12 @@ def _keys(
     section: Section, values: dict[str, Any], path: tuple[str, ...], given: bool
 ) -> Iterator[Key]:
     for name, value in values.items():
-        inner, is_given = getattr(section, name), given and name in section.model_fields_set
+        inner = getattr(section, name)
+        is_given = given and name in section.model_fields_set
         if isinstance(inner, Section):
             yield from _keys(inner, value, (*path, name), is_given)
         elif isinstance(section, Job) and name in NAMED_SECTIONS:
-            for own, settings in inner.items():
-                yield from _keys(settings, value[own], (name, own), is_given)
+            for entry, settings in inner.items():
+                yield from _keys(settings, value[entry], (name, entry), is_given)
         else:
             yield Key((*path, name), value, section.effect_of(name), is_given)

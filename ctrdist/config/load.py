@@ -52,7 +52,9 @@ def read_tree(source: JobSource) -> Tree:
 
 def head_path(job: Job, source: JobSource | None) -> contextlib.AbstractContextManager[None]:
     """Makes a custom head importable from the working directory or the job file's folder."""
-    folders = [Path.cwd(), *([Path(source).resolve().parent] if _is_file(source) else [])]
+    folders = [Path.cwd()]
+    if _is_file(source):
+        folders.append(Path(source).resolve().parent)
     return process.import_path(map(str, folders) if job.model.head else ())
 
 
@@ -119,9 +121,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """Nested sections as dotted keys."""
     flat: Tree = {}
     for key, value in tree.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
@@ -176,8 +179,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
         return f"{key} is required"
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
-    found = re.sub(r"(?<=://)[^/]*@", "", repr(problem["input"]))[:80]
-    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, but is {found}"
+    value = re.sub(r"(?<=://)[^/]*@", "", repr(problem["input"]))[:80]
+    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, but is {value}"
 
 
 def _keys_and_section(location: Iterable[str | int]) -> tuple[list[str], type[Section]]:

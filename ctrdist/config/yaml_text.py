@@ -61,7 +61,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def check_size(tree: Any, origin: str) -> None:
     """Walks YAML nodes or plain values, and stops at the first limit that they pass."""
-    pending, values, characters = [(tree, 0)], 0, 0
+    pending = [(tree, 0)]
+    values = characters = 0
     while pending:
         value, depth = pending.pop()
         if isinstance(value, yaml.MappingNode):

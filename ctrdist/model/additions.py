@@ -16,7 +16,9 @@ class Additions(nn.Module):
     def __init__(self, layout: Layout, lookups: Mapping[int, int], widths: list[int]) -> None:
         """`lookups` has the width of each added lookup, and `widths` that of each known field."""
         super().__init__()
-        self.layout, self.lookups, self.widths = layout, lookups, widths
+        self.layout = layout
+        self.lookups = lookups
+        self.widths = widths
         inputs = dict.fromkeys(layout.added, 0)
         for i, width in lookups.items():
             inputs[layout.lookups[i].field] += width
@@ -25,8 +27,9 @@ class Additions(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(inputs[n], sum(widths), False) for n in self.names)
         for name, layer in zip(self.names, self.layers, strict=True):
             # The offset must start at 0. A new table does, and learns best behind random weights.
-            random = name in layout.added_tables.values()
-            nn.init.normal_(layer.get_parameter("weight"), std=random / sum(widths) ** 0.5)
+            has_new_table = name in layout.added_tables.values()
+            std = 1 / sum(widths) ** 0.5 if has_new_table else 0.0
+            nn.init.normal_(layer.get_parameter("weight"), std=std)
 
     def forward(
         self,

@@ -57,11 +57,15 @@ class Fields:
         # One split, not two slices: its backward pass is a concatenation, while slices add up
         # zero-padded copies.
         self.looked_up, self._rest = rows.split_with_sizes([dim, rows.shape[2] - dim], 2)
-        self.numbers, self.dim = numbers, dim
+        self.numbers = numbers
+        self.dim = dim
         self._has_numbers = numeric_rows.shape[0] > 0
-        self.numeric_vectors = self._w = numeric_rows
+        self.numeric_vectors = self._numeric_weights = numeric_rows
         if self._has_numbers:  # even an empty slice costs a small request time
-            self.numeric_vectors, self._w = numeric_rows[:, :dim], numeric_rows[:, dim : dim + 1]
+            self.numeric_vectors, self._numeric_weights = (
+                numeric_rows[:, :dim],
+                numeric_rows[:, dim : dim + 1],
+            )
         self._others = others
         self._folded: Tensor | None = None
         self.sequences: dict[str, PaddedSequence] = {}
@@ -70,12 +74,14 @@ class Fields:
     @property
     def vectors(self) -> Tensor:
         """e: [batch, fields, dim]"""
-        return self._with_numbers(self.looked_up, self.numeric_vectors)
+        return self._numeric_weightsith_numbers(self.looked_up, self.numeric_vectors)
 
     @property
     def weights(self) -> Tensor:
         """w: [batch, fields]"""
-        return self._with_numbers(self._rest[:, :, :1], self._w).squeeze(2)
+        return self._numeric_weightsith_numbers(
+            self._rest[:, :, :1], self._numeric_weights
+        ).squeeze(2)
 
     @property
     def flat(self) -> Tensor:

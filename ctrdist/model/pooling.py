@@ -39,10 +39,11 @@ class Pooling(nn.Module):
 
         A sequence is not pooled: it gives [positions, width], and each history its positions.
         """
-        groups, served = {}, self.layout.served
-        for name, own in self.layout.groups.items():
+        served = self.layout.served
+        groups = {}
+        for name, members in self.layout.groups.items():
             if name != TRAIN_ONLY:
-                each = [pooled(tables[served[i].table], *lookups[i]) for i in own]
+                each = [pooled(tables[served[i].table], *lookups[i]) for i in members]
                 groups[name] = torch.cat(each, 1)
         for i, lookup in served.items():
             if lookup.is_sequence:

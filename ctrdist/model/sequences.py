@@ -80,7 +80,7 @@ class BST(nn.Module):
         # The first head starts on the newest ids. From even attention, recency is slow to find.
         self.key.weight[0, width], self.query.bias[0] = 1, 2 * self.head_width**0.5
         # An average of ids starts about as large as the candidate, and the result about as large
-        # as another field. On Beauty, these three lines add 0.012 to the validation AUC.
+        # as another field. Otherwise the layer norm's output would drown the other fields.
         self.value.weight *= 3
         self.down.weight.zero_()
         self.last_norm.weight.fill_(0.25)
@@ -98,13 +98,13 @@ class BST(nn.Module):
             return x.float().unflatten(1, (self.heads, self.head_width))
 
         query = self.query(candidate) * self.head_width**-0.5
-        own = by_head(query * self.key(candidate)).sum(2)
-        others = by_head(at.spread(query) * self.key(history)).sum(2)
-        largest = at.max(others.detach(), own.detach())
-        own, others = (own - largest).exp(), (others - at.spread(largest)).exp()
-        weighted = at.sum((others[:, :, None] * by_head(self.value(history))).flatten(1))
-        total = by_head(weighted) + own[:, :, None] * by_head(self.value(candidate))
-        return (total / (own + at.sum(others))[:, :, None]).flatten(1)
+        on_itself = by_head(query * self.key(candidate)).sum(2)
+        on_history = by_head(at.spread(query) * self.key(history)).sum(2)
+        largest = at.max(on_history.detach(), on_itself.detach())
+        on_itself, on_history = (on_itself - largest).exp(), (on_history - at.spread(largest)).exp()
+        weighted = at.sum((on_history[:, :, None] * by_head(self.value(history))).flatten(1))
+        total = by_head(weighted) + on_itself[:, :, None] * by_head(self.value(candidate))
+        return (total / (on_itself + at.sum(on_history))[:, :, None]).flatten(1)
 
 
 def _first_places(max_length: int) -> Tensor:
