@@ -8,7 +8,7 @@ from ctrdist.launch import lease, lock
 
 HOLDER = """
 import sys
-from ctrdist.run import lease, lock
+from ctrdist.launch import lease, lock
 lease.LEASE_SECONDS = 4
 with lock.locked(sys.argv[1], print):
     print("held", flush=True)
