@@ -104,10 +104,7 @@ class JobMarkers(NamedTuple):
     padded_lists: Markers
 
 
-_WITHOUT_THE_KEY = {
-    "dim": None, "train_only": False, "missing": None, "min_count": 1, "buckets": None,
-    "beside": None, "length": None, "separator": "|",
-}  # fmt: skip
+_WITHOUT_THE_KEY = {"dim": None, "train_only": False, "missing": None, "separator": "|"}
 """The keys that may be read of any feature, and their values in a kind that lacks them."""
 
 
@@ -206,10 +203,6 @@ class Feature(Section):
         dim: int | None
         train_only: bool
         missing: Markers | None
-        min_count: int
-        buckets: str | int | tuple[float, ...] | None
-        beside: str | None
-        length: int | None
         separator: str
     else:
 

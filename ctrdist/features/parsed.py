@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -100,9 +100,6 @@ class Numbers(Parsed):
 
     def binned(self) -> Binned | None:
         return _by_size(self.numbers, one_per_row=True)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.numbers, dtype, copy=copy)
 
 
 @dataclass(frozen=True)
