@@ -28,27 +28,27 @@ _CURVES = (
 
 def updates(runs: Sequence[Run]) -> str:
     """Draws each chain once, from its newest run."""
-    earlier = {record["run"] for run in runs for record in run.updates[:-1]}
-    newest = [run for run in runs if run.updates and run.updates[-1]["run"] not in earlier]
+    earlier = {record.run for run in runs for record in run.updates[:-1]}
+    newest = [run for run in runs if run.updates and run.updates[-1].run not in earlier]
     return "".join(_chain(run) for run in newest)
 
 
 def _chain(run: Run) -> str:
-    records = [record for record in run.updates if "before" in record]
+    records = [record for record in run.updates if record.before]
+    reports = [record.before for record in run.updates if record.before]
     numbers = range(1, len(records) + 1)
     by_metric: dict[str, dict[str, Series]] = defaultdict(dict)
     for shown in run.tasks:
-        values = [shown.part_of(record["before"]).get(shown.metric.name) for record in records]
+        values = [shown.part_of(report).get(shown.metric.name) for report in reports]
         by_metric[shown.metric.title][shown.title_of(shown.metric)] = Series(numbers, values)
     charts = []
     for metric, series in by_metric.items():
         title = f"{metric} on new rows before training on them, up to {run.name}"
         charts.append(chart(title, "Update", metric, series))
 
-    changes = {}
-    for change in ("gained", "lost"):
-        totals = [sum(table[change] for table in record["ids"].values()) for record in records]
-        changes[change] = Series(numbers, totals)
+    gained = [sum(table.gained for table in record.ids.values()) for record in records]
+    lost = [sum(table.lost for table in record.ids.values()) for record in records]
+    changes = {"gained": Series(numbers, gained), "lost": Series(numbers, lost)}
     title = "Ids gained and lost, over all vocabularies"
     charts.append(chart(title, "Update", "Ids", changes, bars=True))
     return "".join(charts)

@@ -53,11 +53,11 @@ def _metric_cells(run: Run, split: str) -> TableRow:
 
 def findings(runs: Sequence[Run]) -> str:
     """Those of every run in the runs' chains, each once."""
-    records = {record["run"]: record for run in runs for record in run.updates}
+    records = {record.run: record for run in runs for record in run.updates}
     rows: list[TableRow] = []
     for run_dir, record in records.items():
-        outcome = "accepted" if record.get("accepted") else "stopped"
-        for finding in record.get("findings", ()):
+        outcome = "accepted" if record.accepted else "stopped"
+        for finding in record.findings:
             rows.append({"Run": run_dir, "Outcome": outcome, "Finding": finding})
     return table(rows)
 

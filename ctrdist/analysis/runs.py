@@ -19,7 +19,8 @@ from ctrdist.errors import Damaged, JobError
 from ctrdist.metrics.intervals import interval
 from ctrdist.metrics.metric import Metric
 from ctrdist.metrics.reports import Report
-from ctrdist.stored.history import read_lines, read_updates
+from ctrdist.stored.chain import RunRecord, read_chain
+from ctrdist.stored.history import read_lines
 from ctrdist.stored.run_folder import RunFolder
 
 SPLIT_TITLES = {"valid": "Validation", "test": "Test"}
@@ -55,7 +56,7 @@ class Run:
     result: Report
     curves: Report
     evaluation: Report
-    updates: list[dict[str, Any]]
+    updates: list[RunRecord]
     """A record of each run of its chain."""
 
     @property
@@ -69,9 +70,9 @@ class Run:
     @property
     def stopped_for(self) -> list[str]:
         """What an update's checks found, if they stopped it."""
-        if not self.updates or self.updates[-1].get("accepted"):
+        if not self.updates or self.updates[-1].accepted:
             return []
-        return list(self.updates[-1].get("findings", ()))
+        return self.updates[-1].findings
 
     def metrics_on(self, split: str) -> Report:
         return self.result.get(split) or {}
@@ -136,7 +137,7 @@ def _read(folder: RunFolder, name: str) -> Run:
         result=storage.read_json(folder.result) or {},
         curves=storage.read_json(folder.curves) or {},
         evaluation=storage.read_json(folder.evaluation) or {},
-        updates=read_updates(folder.uri),
+        updates=read_chain(folder.uri),
     )
 
 

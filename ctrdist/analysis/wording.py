@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ctrdist.metrics.metric import Metric
-from ctrdist.objectives.objective import all_metrics
-
-METRICS = all_metrics()
 
 
 @dataclass(frozen=True)
