@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ctrdist import storage
@@ -108,8 +108,10 @@ def _absent_folders(uri: str) -> list[str]:
 def check_named(labels: Sequence[str], rows: Rows) -> None:
     """In rows in memory, a label is a column's name. `suggest` would also take it for a position,
     as it must for a file without a header."""
+    if not (isinstance(rows, Mapping | Sequence) or hasattr(type(rows), "columns")):
+        return  # no rows at all, which reading them will say
     names = sorted(column_names(rows))
-    if names:  # other input is refused when it is read
+    if names:
         positions(IN_MEMORY, labels, names)
 
 

@@ -129,7 +129,7 @@ def test_vectors_are_what_the_head_gets(model):
     ("call", "message"),
     [
         (lambda model: ctrdist.fit(), "needs rows to train on"),
-        (lambda model: ctrdist.fit(np.zeros((3, 3))), "of the type ndarray"),
+        (lambda model: ctrdist.fit(np.zeros((3, 3)), label=0), "of the type ndarray"),
         (lambda model: ctrdist.fit(TRAIN[:0]), "the train rows are empty"),
         (lambda model: ctrdist.fit(TRAIN, job=3), "a job is a file, a dict or a Job"),
         (lambda model: ctrdist.fit(TRAIN, job={"modle": {}}), "did you mean 'model'"),
