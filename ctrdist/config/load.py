@@ -173,7 +173,9 @@ def _describe(problem: Mapping[str, Any]) -> str:
     key = ".".join(keys)
     if problem["type"] == "extra_forbidden":
         prefix = "".join(f"{part}." for part in keys[:-1])
-        hint = suggestion(keys[-1], section.model_fields).replace("mean '", f"mean '{prefix}")
+        variants = (section, *section.variants().values())
+        known = [name for variant in variants for name in variant.model_fields]
+        hint = suggestion(keys[-1], known).replace("mean '", f"mean '{prefix}")
         return f"unknown key {key!r}; {hint}"
     if problem["type"] == "missing":
         return f"{key} is required"

@@ -74,12 +74,12 @@ class Fields:
     @property
     def vectors(self) -> Tensor:
         """e: [batch, fields, dim]"""
-        return self._numeric_weightsith_numbers(self.looked_up, self.numeric_vectors)
+        return self._with_numbers(self.looked_up, self.numeric_vectors)
 
     @property
     def weights(self) -> Tensor:
         """w: [batch, fields]"""
-        return self._numeric_weightsith_numbers(
+        return self._with_numbers(
             self._rest[:, :, :1], self._numeric_weights
         ).squeeze(2)
 
