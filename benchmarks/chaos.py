@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from ctrdist import api, storage
+from ctrdist.base.console import log
 from ctrdist.checkpoint import stored
 from ctrdist.config.job import Job
 from ctrdist.config.load import load_job
@@ -73,7 +74,7 @@ def run_with_kills(job: Job, path: str, kills: int, dice: random.Random, tally: 
             else:
                 saving = kill_one(run, TITLES[victim], dice, job)
             tally[victim, "in a save" if saving else "outside saves"] += 1
-            api.log(f"{job.run_dir}: killed a {victim}; {sum(tally.values())} so far")
+            log(f"{job.run_dir}: killed a {victim}; {sum(tally.values())} so far")
         assert run.end(900) == 0, run.said
 
 

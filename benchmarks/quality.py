@@ -9,6 +9,7 @@ import argparse
 import tempfile
 
 from ctrdist import api
+from ctrdist.base.console import log
 from ctrdist.config import recipes
 from ctrdist.config.job import Resources
 from ctrdist.config.load import load_job
@@ -41,7 +42,7 @@ def main() -> None:
             tasks = (by_task(metrics) if metrics else [] for metrics in found)
             figures = [" ".join(f"{task[job.metric]:.4f}" for task in own) for own in tasks]
             rows.append([name, job.metric, *figures, str(result["steps"])])
-            api.log("  ".join(rows[-1]))
+            log("  ".join(rows[-1]))
     print(aligned(rows))
 
 

@@ -10,6 +10,7 @@ from ctrdist.base.threads import ahead
 from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.features import cells
+from ctrdist.features.python_rows import PythonRows
 from ctrdist.formats.columns import fold
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.frames import IN_MEMORY, Rows, column_names, paths_in
@@ -60,6 +61,7 @@ def read_labelled(
         encoded = predictor.encoded(raw, examples.values, drift)
         return Labelled(encoded, examples.labels, weights, texts, raw.good, raw.bad)
 
+    rows = PythonRows(encoder).written(rows)
     good = 0
     bad: list[BadRow] = []
     for part in ahead(read, _chunks(rows, data, wanted, weight, optional)):

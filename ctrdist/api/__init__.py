@@ -22,10 +22,9 @@ from ctrdist.api.synth import synth
 from ctrdist.api.train import train
 from ctrdist.api.tune import tune
 from ctrdist.api.update import update
-from ctrdist.base.console import log
 
 __all__ = [
-    "compare", "demo", "evaluate", "export", "follow", "init", "log", "patch", "plan", "predict",
+    "compare", "demo", "evaluate", "export", "follow", "init", "patch", "plan", "predict",
     "prepare", "recipes", "report", "serve", "status", "stop", "submit", "synth", "train", "tune",
     "update",
 ]  # fmt: skip

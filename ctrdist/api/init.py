@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ctrdist import storage
 from ctrdist.api.arguments import Columns, Place, column_list
+from ctrdist.base.console import log
 from ctrdist.errors import JobError
 from ctrdist.storage import outputs
 from ctrdist.stored.run_folder import RunFolder
@@ -21,10 +22,11 @@ def init(
     label: Columns | None = None,
     positive: str | int | None = None,
     overwrite: bool = False,
+    encoding: str | None = None,
 ) -> list[str]:
-    """Writes a job file from a sample of the data. Returns its notes, a line each.
+    """Writes a job file from a sample of the data. Returns the guesses that it is unsure of.
 
-    They say how text is read, which columns are left out, and which guesses are unsure. Several
+    It prints how text is read, and which columns are left out. Several
     labels become `tasks`. Rows in memory are written into the job's `run_dir`.
     """
     from ctrdist.api import stored_rows
@@ -38,15 +40,19 @@ def init(
     patterns = paths_in(data)
     _check_target(target, patterns or [])
     if patterns:
-        text, notes = draft_job(patterns, run_dir, labels, positive)
+        draft = draft_job(patterns, run_dir, labels, positive, given={"encoding": encoding})
+        decisions, doubts = draft.decisions, draft.doubts
     else:
         with stored_rows.folder_in(RunFolder(run_dir)) as folder:
             files = folder.files_of(data)
             stored_rows.check_named(labels, data)
-            text, notes = draft_job(files, run_dir, labels, positive)
-        notes = [folder.reworded(note) for note in notes]
-    storage.write(target, text.encode())
-    return notes
+            draft = draft_job(files, run_dir, labels, positive)
+        decisions = list(map(folder.reworded, draft.decisions))
+        doubts = list(map(folder.reworded, draft.doubts))
+    storage.write(target, draft.text.encode())
+    for decision in decisions:
+        log(decision)
+    return doubts
 
 
 def _check_target(target: str, patterns: Sequence[str]) -> None:

@@ -48,7 +48,7 @@ def _add_starting_commands(add_command: _AddCommand) -> None:
         "--seed", type=int, help="seeds the rows; all seeds share one true model (default: 0)"
     )
 
-    init = add_command(api.init, results.lines)
+    init = add_command(api.init, results.doubts)
     _add_data(init)
     init.add_argument(
         "--label",
@@ -57,6 +57,9 @@ def _add_starting_commands(add_command: _AddCommand) -> None:
         help="the label column: a name, or a position from 0 (-1 is the last); repeat it for tasks",
     )
     init.add_argument("--positive", metavar="VALUE", help="the label value that means a click")
+    init.add_argument(
+        "--encoding", help="that of text files, such as windows-1252 (default: UTF-8)"
+    )
     init.add_argument("-o", "--output", metavar="JOB", required=True, help="the job file to write")
     _add_overwrite(init)
 

@@ -18,6 +18,10 @@ def nothing(result: None) -> str:
     return ""
 
 
+def doubts(guesses: list[str]) -> str:
+    return "\n".join(f"Unsure: {guess}" for guess in guesses)
+
+
 def lines(texts: Sequence[str]) -> str:
     return "\n".join(texts)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.field_encoder import CellWriter
 from ctrdist.formats.columns import fold
@@ -21,7 +23,7 @@ class PythonRows:
         }
 
     def written(self, rows: Rows) -> Rows:
-        """The same rows in the same form. Only dicts, and lists of them, may change."""
+        """The same rows in the same form. Only those that hold Python objects may change."""
         if not self._writers:
             return rows
         if isinstance(rows, list | tuple):
@@ -29,6 +31,13 @@ class PythonRows:
             return written if isinstance(rows, list) else tuple(written)
         if isinstance(rows, Mapping):
             return {name: self._written_cells(name, cells) for name, cells in rows.items()}
+        if hasattr(rows, "select_dtypes"):  # a pandas frame
+            frame = rows.copy(deep=False)
+            for name, dtype in rows.dtypes.items():
+                writer = self._writers.get(fold(str(name)))
+                if writer and str(dtype) == "object":
+                    frame[name] = np.array(list(map(writer, rows[name])), object)
+            return frame
         return rows
 
     def _written_cells(self, column: Any, cells: Any) -> Any:

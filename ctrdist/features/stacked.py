@@ -219,6 +219,12 @@ def _as_text(value: Any) -> str | None:
             return str(int(value))
         if math.isnan(value):
             return None
+    if type(value) is bytes:
+        text = value.decode()
+        if text.isprintable():  # other bytes may be a UUID
+            return text
+    if type(value) is np.float32 and value.is_integer() and abs(value) < 2**24:
+        return str(int(value))
     raise Unusual
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from ctrdist import storage
 from ctrdist.formats.columns import fold
-from ctrdist.formats.dialect import Format, check_width
+from ctrdist.formats.dialect import FileFormat, check_width
 
 
 class Batches(NamedTuple):
@@ -20,32 +20,32 @@ class Batches(NamedTuple):
     file_rows: int
 
 
-def schema_of(source: storage.Source, stored_as: Format) -> pa.Schema:
-    if stored_as is Format.PARQUET:
+def schema_of(source: storage.Source, stored_as: FileFormat) -> pa.Schema:
+    if stored_as is FileFormat.PARQUET:
         return source.parquet().schema_arrow
-    if stored_as is Format.ORC:
+    if stored_as is FileFormat.ORC:
         return _orc(source).schema
     return pa.ipc.open_file(source.seekable()).schema
 
 
-def row_count(source: storage.Source, stored_as: Format) -> int:
-    if stored_as is Format.PARQUET:
+def row_count(source: storage.Source, stored_as: FileFormat) -> int:
+    if stored_as is FileFormat.PARQUET:
         return int(source.parquet().metadata.num_rows)
-    if stored_as is Format.ORC:
+    if stored_as is FileFormat.ORC:
         return int(_orc(source).nrows)
     return int(pa.ipc.open_file(source.seekable()).count_rows())
 
 
 def read_batches(
-    source: storage.Source, stored_as: Format, wanted: Sequence[str], part: int, parts: int
+    source: storage.Source, stored_as: FileFormat, wanted: Sequence[str], part: int, parts: int
 ) -> Batches:
     """The wanted columns that the file has. Only Parquet files are read in several `parts`."""
-    if stored_as is Format.PARQUET:
+    if stored_as is FileFormat.PARQUET:
         return _parquet_batches(source, wanted, part, parts)
     present = schema_of(source, stored_as).names
     columns, rows = _selection(source.uri, present, wanted)
     indices = [i for i, name in enumerate(present) if name in columns]
-    if stored_as is Format.ORC:
+    if stored_as is FileFormat.ORC:
         batches = _orc(source).iter_batches(rows, columns=indices)
     else:
         batches = _feather_batches(source, indices, rows)

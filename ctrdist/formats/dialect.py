@@ -16,7 +16,7 @@ ENCODING_ADVICE = (
 )
 
 
-class Format(enum.StrEnum):
+class FileFormat(enum.StrEnum):
     """The values of `data.format`."""
 
     CSV = "csv"
@@ -29,7 +29,7 @@ class Format(enum.StrEnum):
 
     @property
     def is_sparse(self) -> bool:
-        return self in (Format.LIBSVM, Format.LIBFFM)
+        return self in (FileFormat.LIBSVM, FileFormat.LIBFFM)
 
 
 class Quoting(enum.Enum):
@@ -45,7 +45,7 @@ class Quoting(enum.Enum):
 
 @dataclass(frozen=True)
 class Dialect:
-    format: Format
+    format: FileFormat
     delimiter: str = ","
     quoting: Quoting = Quoting.OFF
     columns: tuple[str, ...] = ()
@@ -60,12 +60,12 @@ class Dialect:
         return row_bounds(text, self.delimiter, final, width)
 
 
-TABLE = Dialect(Format.PARQUET)
+TABLE = Dialect(FileFormat.PARQUET)
 """Stands for all rows that come as Arrow tables, and need no parsing."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What to read from each file, and how."""
 
     wanted: Sequence[str]

@@ -14,7 +14,7 @@ from ctrdist import storage
 from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.errors import JobError, StoreError
 from ctrdist.formats import columnar
-from ctrdist.formats.dialect import HEAD_BYTES, TABLE, Dialect, Format, Reading, too_long
+from ctrdist.formats.dialect import HEAD_BYTES, TABLE, Dialect, FileFormat, ReadOptions, too_long
 from ctrdist.formats.lakes import current_files
 from ctrdist.formats.lines import MAX_LINE, RowBounds, row_bounds
 from ctrdist.formats.partitions import Partition, partition_of
@@ -25,8 +25,8 @@ _PARQUET_PART_BYTES = 128 * 2**20
 _SMALL_BYTES = 4 * 2**20
 _NO_ROWS = row_bounds(b"")
 _SIGNATURES = {
-    b"PAR1": Format.PARQUET,
-    b"ARROW1\0\0": Format.FEATHER,
+    b"PAR1": FileFormat.PARQUET,
+    b"ARROW1\0\0": FileFormat.FEATHER,
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
 }
@@ -124,11 +124,11 @@ def _parts(file: storage.File) -> int:
     if file.size <= _PARQUET_PART_BYTES:
         return 1
     with opened(file.uri) as source:
-        is_parquet = format_of(source) is Format.PARQUET
+        is_parquet = format_of(source) is FileFormat.PARQUET
     return math.ceil(file.size / _PARQUET_PART_BYTES) if is_parquet else 1
 
 
-def pieces(name: str, spans: Iterable[Span], reading: Reading) -> Iterator[Piece]:
+def pieces(name: str, spans: Iterable[Span], reading: ReadOptions) -> Iterator[Piece]:
     numbers = itertools.count()
 
     def piece(members: list[Chunk], last: bool) -> Piece:
@@ -148,7 +148,7 @@ def pieces(name: str, spans: Iterable[Span], reading: Reading) -> Iterator[Piece
         yield piece(pending, last=True)
 
 
-def chunks_of(spans: Iterable[Span], reading: Reading) -> Iterator[Chunk]:
+def chunks_of(spans: Iterable[Span], reading: ReadOptions) -> Iterator[Chunk]:
     """Yields chunks in order. Small files are read concurrently, as each takes a few requests."""
 
     def read(span: Span) -> Iterable[Chunk]:
@@ -158,11 +158,11 @@ def chunks_of(spans: Iterable[Span], reading: Reading) -> Iterator[Chunk]:
     return itertools.chain.from_iterable(ahead(read, spans, REQUESTS))
 
 
-def chunks(span: Span, reading: Reading) -> Iterator[Chunk]:
+def chunks(span: Span, reading: ReadOptions) -> Iterator[Chunk]:
     with opened(span.file.uri) as source:
         try:
             stored_as = format_of(source)
-            if isinstance(stored_as, Format):
+            if isinstance(stored_as, FileFormat):
                 yield from _table_chunks(source, stored_as, span, reading.wanted)
             else:
                 yield from _text_chunks(source, stored_as, span, reading)
@@ -188,8 +188,8 @@ def opened(uri: str) -> Iterator[storage.Source]:
         raise JobError(f"{uri} is not in the job's data.encoding: {error}") from None
 
 
-def format_of(source: storage.Source) -> Format | str | None:
-    """What the file's signature says: a `Format` of typed columns, or text's compression."""
+def format_of(source: storage.Source) -> FileFormat | str | None:
+    """What the file's signature says: a `FileFormat` of typed columns, or text's compression."""
     start = source.read_at(8, 0)
     # A header may start with these letters too, but an ORC file also has them before its last byte.
     if (
@@ -197,7 +197,7 @@ def format_of(source: storage.Source) -> Format | str | None:
         and source.size > 7
         and source.read_at(3, source.size - 4) == b"ORC"
     ):
-        return Format.ORC
+        return FileFormat.ORC
     return next((name for mark, name in _SIGNATURES.items() if start.startswith(mark)), None)
 
 
@@ -216,7 +216,7 @@ def _as_utf8(stream: pa.NativeFile, encoding: str | None) -> pa.NativeFile:
 
 
 def _text_chunks(
-    source: storage.Source, codec: str | None, span: Span, reading: Reading
+    source: storage.Source, codec: str | None, span: Span, reading: ReadOptions
 ) -> Iterator[Chunk]:
     stream = _as_utf8(source.stream(codec), reading.encoding)
     text = stream.read(CHUNK_BYTES)
@@ -247,7 +247,7 @@ def _text_chunks(
 
 
 def _table_chunks(
-    source: storage.Source, stored_as: Format, span: Span, wanted: Sequence[str]
+    source: storage.Source, stored_as: FileFormat, span: Span, wanted: Sequence[str]
 ) -> Iterator[Chunk]:
     read = columnar.read_batches(source, stored_as, wanted, span.part, span.parts)
     partition = partition_of(span.file)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from ctrdist.formats.arrays import plain
 from ctrdist.formats.columns import fold, positions
 from ctrdist.formats.delimited import parse_delimited
-from ctrdist.formats.dialect import ENCODING_ADVICE, Format, is_utf8, too_long
+from ctrdist.formats.dialect import ENCODING_ADVICE, FileFormat, is_utf8, too_long
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.json_lines import has_key, parse_json_lines
 from ctrdist.formats.lines import MAX_LINE, RowBounds
@@ -17,10 +17,10 @@ from ctrdist.formats.raw import SHOWN_CHARACTERS, BadRow, Raw, TextRows
 from ctrdist.formats.sparse import parse_sparse
 
 _TEXT_PARSERS = {
-    Format.CSV: parse_delimited,
-    Format.JSONL: parse_json_lines,
-    Format.LIBSVM: parse_sparse,
-    Format.LIBFFM: parse_sparse,
+    FileFormat.CSV: parse_delimited,
+    FileFormat.JSONL: parse_json_lines,
+    FileFormat.LIBSVM: parse_sparse,
+    FileFormat.LIBFFM: parse_sparse,
 }
 _OPEN_QUOTE = (
     "opens a quote and doesn't close it; if quotes are plain text, set data.quoting: false"
@@ -37,7 +37,7 @@ def absent_columns(chunk: Chunk, wanted: Sequence[str]) -> list[str]:
         return []
     known = {*map(fold, _stored_columns(chunk)), *chunk.partition}
     absent = [name for name in wanted if fold(name) not in known]
-    if chunk.dialect.format is Format.JSONL:
+    if chunk.dialect.format is FileFormat.JSONL:
         return [name for name in absent if not has_key(chunk, name)]
     return absent
 

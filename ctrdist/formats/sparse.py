@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrdist.errors import JobError
-from ctrdist.formats.dialect import Format
+from ctrdist.formats.dialect import FileFormat
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.raw import Raw, TextRows
 
@@ -23,7 +23,7 @@ _LIBFFM_WORD = r"^(?P<field>\d{1,9}):(?P<pair>\d+:[^:]+)$"
 
 
 def parse_sparse(rows: TextRows, wanted: Sequence[str], label: str) -> Raw:
-    is_ffm = rows.chunk.dialect.format is Format.LIBFFM
+    is_ffm = rows.chunk.dialect.format is FileFormat.LIBFFM
     uncommented = pc.list_element(pc.split_pattern(rows.texts, "#", max_splits=1), 0)
     trimmed = pc.ascii_trim_whitespace(uncommented)
     filled = pc.indices_nonzero(pc.binary_length(trimmed))
@@ -55,7 +55,7 @@ def parse_sparse(rows: TextRows, wanted: Sequence[str], label: str) -> Raw:
 
 
 def _field_number(chunk: Chunk, name: str) -> int:
-    if chunk.dialect.format is Format.LIBSVM:
+    if chunk.dialect.format is FileFormat.LIBSVM:
         if name != "ids":
             raise JobError(f"{chunk.uri} has no column {name!r}; libsvm has ids")
         return 0

@@ -79,9 +79,7 @@ class Fields:
     @property
     def weights(self) -> Tensor:
         """w: [batch, fields]"""
-        return self._with_numbers(
-            self._rest[:, :, :1], self._numeric_weights
-        ).squeeze(2)
+        return self._with_numbers(self._rest[:, :, :1], self._numeric_weights).squeeze(2)
 
     @property
     def flat(self) -> Tensor:

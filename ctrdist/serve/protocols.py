@@ -108,7 +108,7 @@ def metadata(predictor: Predictor, name: str) -> dict[str, Any]:
         return {"name": name, "datatype": datatype, "shape": [-1]}
 
     encoder = predictor.encoder
-    numeric = {field.column for field in encoder.fields if field.feature.kind == "numeric"}
+    numeric = {field.column for field in encoder.fields if field.feature.holds_numbers}
     return {
         "name": name,
         "versions": ["1"],

@@ -130,9 +130,11 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
     patterns = paths_in(data["train"]) or []
     no_features = [str(column) for column in (data.get("weight"), split.get("column")) if column]
     settled = [*no_features, *map(str, amended)]
-    text, notes = draft_job(patterns, tree["run_dir"], labels, positive, bool(tasks), data, settled)
-    for note in notes:
-        log(note)
+    text, decisions, doubts = draft_job(
+        patterns, tree["run_dir"], labels, positive, bool(tasks), data, settled
+    )
+    for line in [*decisions, *(f"Unsure: {doubt}" for doubt in doubts)]:
+        log(line)
 
     draft = parse_yaml(text, "the suggested job")
     # The rest of a draft only spells out the defaults that every job gets.
@@ -141,6 +143,9 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
         suggested["data"].pop("split", None)
     for key in _left_open_by_the_run(tree["run_dir"]):
         suggested["data"].pop(key, None)
+    if tree.get("task", "binary") != "binary":  # a count may well have only two values
+        suggested["data"].pop("positive", None)
+        suggested["data"].pop("negative", None)
     if "positive" in data:  # the suggested negative may be one of several given positives
         suggested["data"].pop("negative", None)
     if tasks:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctrdist.config.data import Data
 from ctrdist.errors import JobError
 from ctrdist.formats.columns import fold
-from ctrdist.formats.dialect import ENCODING_ADVICE, Dialect, Format, is_utf8
+from ctrdist.formats.dialect import ENCODING_ADVICE, Dialect, FileFormat, is_utf8
 from ctrdist.suggest import foreign
 from ctrdist.suggest.first_lines import Grid, first_lines, grid_of, json_keys, text_format
 
@@ -26,11 +26,11 @@ class _Header(NamedTuple):
 
 def dialect_of(data: Data, wanted: Sequence[str], uri: str, head: bytes) -> Dialect:
     looks_like = text_format(uri, head, data)
-    if looks_like is Format.JSONL:
-        return Dialect(Format.JSONL, columns=json_keys(uri, head))
-    said_sparse = data.format in (Format.LIBSVM, Format.LIBFFM)
-    if looks_like.is_sparse and data.format != Format.CSV:
-        return Dialect(Format(data.format) if said_sparse else looks_like)
+    if looks_like is FileFormat.JSONL:
+        return Dialect(FileFormat.JSONL, columns=json_keys(uri, head))
+    said_sparse = data.format in (FileFormat.LIBSVM, FileFormat.LIBFFM)
+    if looks_like.is_sparse and data.format != FileFormat.CSV:
+        return Dialect(FileFormat(data.format) if said_sparse else looks_like)
 
     grid = _best_grid(data, wanted, uri, head)
     header = _header_in(grid, data, wanted)
@@ -39,12 +39,12 @@ def dialect_of(data: Data, wanted: Sequence[str], uri: str, head: bytes) -> Dial
             check_header_encoding(uri, head, grid.rows[header.row])
         _check_only_titles_above(uri, grid, header.row)
         columns = tuple(grid.rows[header.row])
-        return Dialect(Format.CSV, grid.delimiter, grid.quoting, columns, skip=header.row + 1)
+        return Dialect(FileFormat.CSV, grid.delimiter, grid.quoting, columns, skip=header.row + 1)
     if said_sparse:
-        return Dialect(Format(data.format))
+        return Dialect(FileFormat(data.format))
     if data.columns:
         columns = _columns_by_width(grid, data, wanted) or data.columns
-        return Dialect(Format.CSV, grid.delimiter, grid.quoting, columns)
+        return Dialect(FileFormat.CSV, grid.delimiter, grid.quoting, columns)
     if looks_like.is_sparse:
         return Dialect(looks_like)
     check_header_encoding(uri, head, grid.rows[0])

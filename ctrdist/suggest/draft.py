@@ -30,8 +30,10 @@ FIRST_WORDS = "# From a sample of "
 
 class Draft(NamedTuple):
     text: str
-    notes: list[str]
-    """Lines to print: how text is read, each column that is left out, and each doubt."""
+    decisions: list[str]
+    """Lines to print: how text is read, and each column that is left out."""
+    doubts: list[str]
+    """The guesses that are unsure."""
 
 
 def draft_job(
@@ -63,7 +65,7 @@ def draft_job(
     if not any(guess.settings for guess in guesses.values()):
         reasons = "".join(f"\n{reason}" for reason in left_out)
         raise JobError(f"{patterns[0]} has no column to learn from, besides its label{reasons}")
-    doubts = [f"Unsure: {doubt}" for doubt in _doubts(sample, targets, guesses)]
+    doubts = _doubts(sample, targets, guesses)
 
     recipe = _recipe(sample.rows)
     data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
@@ -79,7 +81,7 @@ def draft_job(
     count = f"{sample.size:,}" if sample.whole else f"about {sample.rows:,}"
     lines = [
         f"{FIRST_WORDS}{count} rows.",
-        *(f"# {_on_one_line(doubt)}" for doubt in doubts),
+        *(f"# Unsure: {_on_one_line(doubt)}" for doubt in doubts),
         _line("run_dir", run_dir),
         *task_lines,
         "",
@@ -90,7 +92,7 @@ def draft_job(
         "",
         *(_line(key, value) for key, value in recipe.items()),
     ]
-    return Draft("\n".join(lines) + "\n", [*_decided(sample.text_keys), *left_out, *doubts])
+    return Draft("\n".join(lines) + "\n", [*_decided(sample.text_keys), *left_out], doubts)
 
 
 def task_names(labels: Iterable[str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrdist.config.data import TABLE_FORMATS, Data
 from ctrdist.errors import JobError
-from ctrdist.formats.dialect import HEAD_BYTES, Format, Quoting, check_width, too_long
+from ctrdist.formats.dialect import HEAD_BYTES, FileFormat, Quoting, check_width, too_long
 from ctrdist.formats.json_lines import record_in
 from ctrdist.formats.lines import MAX_LINE, row_bounds
 from ctrdist.suggest import foreign
@@ -20,8 +20,8 @@ _FIRST_ROWS = 30
 _DELIMITERS = "\t,;|"
 _LABEL_AND_QID = r"([^\s,;:]+\s+)?(qid:\S+\s+)?"
 _SPARSE_ROWS = {
-    Format.LIBFFM: re.compile(_LABEL_AND_QID + r"\d+:[^\s:,;]+:[^\s:,;]+(\s+\d+:\S+)*"),
-    Format.LIBSVM: re.compile(_LABEL_AND_QID + r"\d+:[^\s:,;]+(\s+\d+:\S+)*"),
+    FileFormat.LIBFFM: re.compile(_LABEL_AND_QID + r"\d+:[^\s:,;]+:[^\s:,;]+(\s+\d+:\S+)*"),
+    FileFormat.LIBSVM: re.compile(_LABEL_AND_QID + r"\d+:[^\s:,;]+(\s+\d+:\S+)*"),
 }
 csv.field_size_limit(max(csv.field_size_limit(), HEAD_BYTES))
 
@@ -38,18 +38,18 @@ class Grid(NamedTuple):
         return _usual_width(self.rows)
 
 
-def text_format(uri: str, head: bytes, data: Data) -> Format:
+def text_format(uri: str, head: bytes, data: Data) -> FileFormat:
     """The format that the file looks like. Refuses one that ctrdist doesn't read."""
     foreign.refuse_by_signature(uri, head)
     if data.format in TABLE_FORMATS:
         raise JobError(f"{uri} is text, but the job's data.format is {data.format}")
     if _is_json_lines(head, data):
-        return Format.JSONL
+        return FileFormat.JSONL
     if not data.columns:
         foreign.refuse_json_document(uri, head)
     if len(re.split(rb"[\r\n]", head, maxsplit=1)[0]) > MAX_LINE:
         raise too_long(uri, 1)
-    return _sparse_format(head) or Format.CSV
+    return _sparse_format(head) or FileFormat.CSV
 
 
 def json_keys(uri: str, head: bytes) -> tuple[str, ...]:
@@ -87,12 +87,12 @@ def _is_json_lines(head: bytes, data: Data) -> bool:
     """Lines of something else may stand among the objects. They are bad rows."""
     lines = list(itertools.islice(_lines(head), _FIRST_ROWS))
     is_object = [record_in(line) is not None for line in lines]
-    if data.format == Format.JSONL:
+    if data.format == FileFormat.JSONL:
         return any(is_object)
     return any(is_object[:1]) or 2 * sum(is_object) > len(lines)
 
 
-def _sparse_format(head: bytes) -> Format | None:
+def _sparse_format(head: bytes) -> FileFormat | None:
     """libsvm or libffm if most rows are such, and no header stands above them."""
     uncommented = (line.partition(b"#")[0].strip() for line in _lines(head))
     with_ids = (line for line in uncommented if re.search(rb"[\s:,;|]", line))

@@ -13,7 +13,7 @@ from ctrdist.features.bags import is_pair
 from ctrdist.features.printed import LOOKS_PRINTED, printed_items
 from ctrdist.features.vectors import split_floats
 from ctrdist.formats.arrays import flattened, is_list
-from ctrdist.formats.dialect import Format
+from ctrdist.formats.dialect import FileFormat
 from ctrdist.suggest.sample import Sample
 from ctrdist.suggest.texts import Guess, TextColumn
 
@@ -35,11 +35,11 @@ def guess_typed(name: str, sample: Sample) -> Guess | None:
         return None
     if sample.is_stored_as_vector(name):
         return _vector(lengths) or Guess(why="its vectors differ in length")
-    if sample.format is Format.LIBFFM or (
+    if sample.format is FileFormat.LIBFFM or (
         is_pair(items.type) and _are_numbers(items.field("value"))
     ):
         return Guess(_PAIRS, "id:value pairs")
-    if sample.format is Format.LIBSVM:
+    if sample.format is FileFormat.LIBSVM:
         return _slots(longest if sample.whole else math.ceil(1.25 * longest))
     vector = _vector(lengths) if _have_fractions(items) else None
     if vector:

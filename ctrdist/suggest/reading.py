@@ -8,7 +8,7 @@ from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.config.data import Data
 from ctrdist.formats import columnar, files, frames
 from ctrdist.formats.columns import fold, positions
-from ctrdist.formats.dialect import Format, Reading
+from ctrdist.formats.dialect import FileFormat, ReadOptions
 from ctrdist.formats.files import Chunk, Piece, Span
 from ctrdist.formats.frames import Rows
 from ctrdist.formats.partitions import folder_values, partition_of
@@ -77,7 +77,7 @@ def _stored_columns(uri: str, data: Data, wanted: Sequence[str]) -> Sequence[str
     """None for text of nothing but white space."""
     with files.opened(uri) as source:
         stored_as = files.format_of(source)
-        if isinstance(stored_as, Format):
+        if isinstance(stored_as, FileFormat):
             return list(columnar.schema_of(source, stored_as).names)
         head = files.text_head(source, stored_as, data.encoding)
     if not head:
@@ -86,5 +86,5 @@ def _stored_columns(uri: str, data: Data, wanted: Sequence[str]) -> Sequence[str
     return wanted if dialect.format.is_sparse else dialect.columns
 
 
-def _reading(data: Data, wanted: Sequence[str]) -> Reading:
-    return Reading(wanted, data.encoding, functools.partial(dialect_of, data, wanted))
+def _reading(data: Data, wanted: Sequence[str]) -> ReadOptions:
+    return ReadOptions(wanted, data.encoding, functools.partial(dialect_of, data, wanted))

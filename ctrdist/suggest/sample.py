@@ -16,7 +16,7 @@ from ctrdist.errors import JobError
 from ctrdist.features import cells
 from ctrdist.formats.arrays import is_list, printable, with_uuids_as_text
 from ctrdist.formats.columns import fold
-from ctrdist.formats.dialect import Format, Quoting
+from ctrdist.formats.dialect import FileFormat, Quoting
 from ctrdist.formats.files import Span, find_files
 from ctrdist.formats.parse import parse
 from ctrdist.formats.partitions import folder_values, partition_of
@@ -43,7 +43,7 @@ class TextKeys(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Sample:
-    format: Format
+    format: FileFormat
     """That of the first file."""
     text_keys: TextKeys
     names: list[str]
@@ -142,7 +142,7 @@ def _text_keys(schemas: Sequence[FileSchema], given: Data) -> TextKeys:
         keys["format"] = formats.pop().value
     if given.encoding:
         keys["encoding"] = given.encoding
-    delimited = [schema for schema in schemas if schema.format is Format.CSV]
+    delimited = [schema for schema in schemas if schema.format is FileFormat.CSV]
     delimiters = {schema.delimiter for schema in delimited if schema.delimiter}
     if len(delimiters) == 1:
         keys["delimiter"] = delimiters.pop()

@@ -14,7 +14,7 @@ from ctrdist.errors import JobError
 from ctrdist.features import cells
 from ctrdist.formats import columnar, files
 from ctrdist.formats.columns import fold
-from ctrdist.formats.dialect import Format, Quoting, check_width
+from ctrdist.formats.dialect import FileFormat, Quoting, check_width
 from ctrdist.suggest import foreign
 from ctrdist.suggest.dialects import check_header_encoding
 from ctrdist.suggest.first_lines import Grid, first_lines, grid_of, json_keys, text_format
@@ -31,7 +31,7 @@ class TypedColumn(NamedTuple):
 
 @dataclass(frozen=True)
 class FileSchema:
-    format: Format
+    format: FileFormat
     names: Sequence[str]
     has_header: bool = True
     delimiter: str | None = None
@@ -49,29 +49,29 @@ def schema_of(uri: str, given: Data, known: FileSchema | None = None) -> FileSch
     """None if the file has no rows. A `known` schema settles whether text has a header."""
     with files.opened(uri) as source:
         stored_as = files.format_of(source)
-        if isinstance(stored_as, Format):
+        if isinstance(stored_as, FileFormat):
             return _table_schema(source, stored_as)
         head = files.text_head(source, stored_as, given.encoding)
     if not head:
         return None
     looks_like = text_format(uri, head, given)
-    if looks_like is Format.JSONL:
+    if looks_like is FileFormat.JSONL:
         return FileSchema(looks_like, json_keys(uri, head))
-    chosen = looks_like if given.format in ("auto", Format.JSONL) else Format(given.format)
-    if chosen is Format.LIBSVM:
+    chosen = looks_like if given.format in ("auto", FileFormat.JSONL) else FileFormat(given.format)
+    if chosen is FileFormat.LIBSVM:
         return FileSchema(chosen, ["label", "ids"])
-    if chosen is Format.LIBFFM:
+    if chosen is FileFormat.LIBFFM:
         fields = sorted(set(map(int, re.findall(rb"(?<!\S)(\d{1,9}):\d+:", head))))
         check_width(uri, len(fields))
         return FileSchema(chosen, ["label", *(f"field{number}" for number in fields)])
     return _delimited_schema(uri, head, given, known)
 
 
-def _table_schema(source: storage.Source, stored_as: Format) -> FileSchema | None:
+def _table_schema(source: storage.Source, stored_as: FileFormat) -> FileSchema | None:
     if not columnar.row_count(source, stored_as):
         return None
     schema = columnar.schema_of(source, stored_as)
-    is_parquet = stored_as is Format.PARQUET
+    is_parquet = stored_as is FileFormat.PARQUET
     filled = _filled_columns(source.parquet()) if is_parquet else set(schema.names)
     typed = frozenset(
         TypedColumn(field.name, str(field.type))
@@ -95,7 +95,7 @@ def _delimited_schema(uri: str, head: bytes, given: Data, known: FileSchema | No
     grid = grid_of(uri, head, given.delimiter, given.quoting)
 
     def schema(names: Sequence[str], has_header: bool) -> FileSchema:
-        return FileSchema(Format.CSV, names, has_header, grid.delimiter, grid.quoting)
+        return FileSchema(FileFormat.CSV, names, has_header, grid.delimiter, grid.quoting)
 
     if known and not known.has_header:
         return schema(known.names, has_header=False)

@@ -13,7 +13,7 @@ from ctrdist.config.load import changed
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.sources import wanted_columns
 from ctrdist.formats import columnar
-from ctrdist.formats.dialect import Format
+from ctrdist.formats.dialect import FileFormat
 from ctrdist.formats.files import Span, find_files, format_of, opened
 from ctrdist.suggest.reading import chunks
 
@@ -85,7 +85,7 @@ def estimated_rows(files: Sequence[storage.File], data: Data, columns: Collectio
     def density(file: storage.File) -> _Density:
         with opened(file.uri) as source:
             stored_as = format_of(source)
-            if isinstance(stored_as, Format):
+            if isinstance(stored_as, FileFormat):
                 return _Density(columnar.row_count(source, stored_as), file.size)
         unread = chunks(Span(0, file), data, list(columns))
         first = next(unread, None)

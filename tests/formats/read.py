@@ -27,5 +27,6 @@ def read(rows, wanted, data=None, **keys):
 
 def draft(path, folder, **given):
     """The job that `init` writes, and what it prints."""
-    text, notes = draft_job([str(path)], str(folder / "run"), [], None, given=given)
+    text, decisions, doubts = draft_job([str(path)], str(folder / "run"), [], None, given=given)
+    notes = [*decisions, *(f"Unsure: {doubt}" for doubt in doubts)]
     return check_job(parse_yaml(text, "the draft"), "the draft"), "\n".join(notes)

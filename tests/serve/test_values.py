@@ -15,7 +15,7 @@ from ctrdist.errors import JobError
 from ctrdist.serve import protocols
 from ctrdist.serve.live import ServedModel
 
-RAW_IDS = [b"\xff\xfe", b"\x80", uuid.UUID(int=2**127).bytes, b"a\x00"]
+RAW_IDS = [b"\xff\xfe", b"\x80", uuid.UUID(int=1).bytes, b"a\x00"]
 FEATURES = {
     "id": {"min_count": 1},
     "hashed": {"hash_size": 1000},
@@ -109,6 +109,12 @@ def test_every_route_agrees_with_python(predictor, tensor):
 def test_each_id_of_raw_bytes_gets_the_row_that_it_trained(predictor):
     ids = np.array([*RAW_IDS, b"\xfe unseen"], object)
     assert len(set(through_tensors(predictor, "id", ids, True))) == len(ids)
+
+
+def test_a_uuid_whose_bytes_happen_to_be_utf8_gets_its_row(predictor):
+    ids = np.array([uuid.UUID(int=1).bytes] * 2, object)
+    expected = through_python(predictor, "id", ids)
+    assert through_tensors(predictor, "id", ids, True) == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("datatype", "number"), [("FP16", 70_000), ("FP32", 1e39)])

@@ -17,8 +17,7 @@ ROWS = make_rows(300)
 
 
 def drafted(path, **options):
-    notes = api.init(path, job := f"{path}.yaml", **options)
-    doubts = [note.removeprefix("Unsure: ") for note in notes if note.startswith("Unsure: ")]
+    doubts = api.init(path, job := f"{path}.yaml", **options)
     with open(job) as file:
         return load_job(job), file.read(), doubts
 
