@@ -156,10 +156,6 @@ class Checkpoint:
     def totals(self) -> SavedTotals:
         return SavedTotals(*self.tensor(Part.TOTALS.tensor()).tolist())
 
-    def rows_trained_and_skipped(self) -> tuple[int, int]:
-        totals = self.totals()
-        return int(totals.trained_rows), int(totals.skipped_rows)
-
     def encoder(self, job: Job) -> Encoder:
         fitted = {name: tensor.numpy() for name, tensor in self.part(Part.ENCODER).items()}
         return Encoder(job, fitted)
@@ -207,14 +203,6 @@ class Checkpoint:
             raise Damaged(f"the checkpoint {self.uri} is damaged: {uri} is cut or altered")
         array = np.frombuffer(content, np.uint8).copy()
         return torch.from_numpy(array).view(dtype).view(piece.rows, piece.columns)
-
-
-def folder(run_dir: str, step: int) -> str:
-    return RunFolder(run_dir).checkpoint(step)
-
-
-def steps_in(run_dir: str) -> list[int]:
-    return RunFolder(run_dir).checkpoint_steps()
 
 
 def manifest_file(checkpoint: str) -> str:

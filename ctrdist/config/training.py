@@ -114,7 +114,7 @@ class Validation(Section):
     max_rows: PositiveInt | None = None
     """Validate on at most N rows during training. The final metrics use all rows."""
     metric: str | None = None
-    """The [metric](models.md#metrics) that picks the best checkpoint. By default the first."""
+    """What picks the best checkpoint: one of the first task's [metrics](models.md#metrics)."""
     patience: Annotated[PositiveInt | None, Affects.EXECUTION] = None
     """Stop early after N validations without improvement. Without `train.epochs`, it may be 2."""
     plateau_factor: float = Field(default=1, gt=0, le=1)

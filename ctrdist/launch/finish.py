@@ -11,7 +11,7 @@ from ctrdist.checkpoint.progress import Progress
 from ctrdist.launch.gate import check_new_model
 from ctrdist.launch.start import restore
 from ctrdist.metrics.reports import Report
-from ctrdist.stored.history import read_updates
+from ctrdist.stored.chain import read_chain
 from ctrdist.train.evidence import Evidence, evaluate, evidence_on
 from ctrdist.train.health import CHECKED_ROWS, Health
 from ctrdist.train.metrics_log import MetricsLog
@@ -63,10 +63,10 @@ def finish(
         **_how_it_ran(trainer, work),
     }
     if spec.update:
-        record = read_updates(spec.job.run_dir)[-1]
-        result["before"] = record["before"]
-        result["ids"] = record["ids"]
-        result["accepted"] = record.get("findings", [])
+        record = read_chain(spec.job.run_dir)[-1]
+        result["before"] = record.before
+        result["ids"] = {table: changes.model_dump() for table, changes in record.ids.items()}
+        result["accepted"] = record.findings
     curves = {split: evidence[split].curves if split in evidence else None for split in _HELD_OUT}
     metrics_log.store()
     storage.remove(spec.job.folder.failure)

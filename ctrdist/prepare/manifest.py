@@ -38,6 +38,10 @@ class FieldSummary(TypedDict, total=False):
     mean_length: float
 
 
+def tally_key(split: str, statistic: str, field: str) -> str:
+    return f"{split}/{statistic}/{field}"
+
+
 class StoredTally(BaseModel):
     """As `Tally.stored` gives it."""
 
@@ -46,7 +50,7 @@ class StoredTally(BaseModel):
     sketches: dict[str, str]
 
     def count(self, split: str, statistic: Statistic, field: str) -> float:
-        return self.counts.get(f"{split}/{statistic}/{field}", 0)
+        return self.counts.get(tally_key(split, statistic, field), 0)
 
 
 class SplitEntry(BaseModel):

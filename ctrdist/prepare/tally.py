@@ -13,13 +13,14 @@ from ctrdist.config.features import Field
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import distinct, sketch
 from ctrdist.prepare.examples import Examples
+from ctrdist.prepare.manifest import tally_key
 from ctrdist.prepare.shards import AS_BEFORE
 
 
 @dataclass
 class Tally:
     counts: Counter[str] = dataclasses.field(default_factory=Counter)
-    """Keyed by `split/statistic/field`, as in `train/missing/user`."""
+    """By `tally_key`."""
     sketches: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def add_rows(
@@ -40,7 +41,7 @@ class Tally:
                 chosen_keys = np.where(parsed.by_id(chosen), field_encoder.keys(parsed), 0)
                 self._merge_sketch(field.name, sketch(chosen_keys))
             for statistic, count in marks.counts().items():
-                self.counts[f"{split}/{statistic}/{field.name}"] += count
+                self.counts[tally_key(split, statistic, field.name)] += count
 
     def add(self, stored: Mapping[str, Any]) -> None:
         self.counts.update(stored["counts"])
@@ -59,7 +60,7 @@ class Tally:
 
     def _facts(self, field: Field, encoder: Encoder, rows: Mapping[str, int]) -> dict[str, Any]:
         def total(statistic: str, splits: Iterable[str]) -> int:
-            return sum(self.counts[f"{split}/{statistic}/{field.name}"] for split in splits)
+            return sum(self.counts[tally_key(split, statistic, field.name)] for split in splits)
 
         splits = [split for split in rows if split not in AS_BEFORE]
         size = encoder.layout.tables[field.table] if field.table else None
