@@ -386,6 +386,8 @@ class Encoding:
             return bucket_of(field, number_of(cell, field["missing"], field["decimal"]))
         if field["kind"] == "time":
             return time_id(field, cell)
+        if field["kind"] != "categorical":
+            raise NotImplementedError(f"this script reads no feature of the kind {field['kind']}")
         return self.id_of(field, cell)
 
     def crossed_part(self, name: str, row: int) -> int:

@@ -113,6 +113,7 @@ class Feature(Section):
 
     affects = Affects.ENCODING
     holds_lists: ClassVar[bool] = False
+    """Whether a row has any number of values. Such a field can't be crossed."""
     holds_numbers: ClassVar[bool] = False
     """Whether a cell is one number."""
     may_be_padded: ClassVar[bool] = False
@@ -136,8 +137,8 @@ class Feature(Section):
         ValueError if it doesn't fit them."""
         return field
 
-    def sharing_terms(self, field: "Field") -> tuple[object, ...] | None:
-        """What another field must agree on to share this one's table. None if none may."""
+    def sharing_terms(self, field: "Field") -> dict[str, object] | None:
+        """The keys that another field must agree on to share this one's table. None if none may."""
         return None
 
     @property
@@ -266,19 +267,21 @@ def check_fields(fields: tuple[Field, ...]) -> None:
         if earlier.feature.added and not field.feature.added:
             raise ValueError(f"{earlier.name!r} is `added`, so it must come after {field.name!r}")
     if all(owner.feature.train_only or owner.feature.added for owner in table_owners.values()):
-        raise ValueError("at least one field must be categorical, multi or bucketed")
+        raise ValueError("at least one field must have a table, as ids and bucketed numbers do")
 
 
 def _check_sharing(owner: Field, field: Field) -> None:
     if owner is field:
         return
-    terms = owner.feature.sharing_terms(owner)
-    if terms is None or terms != field.feature.sharing_terms(field):
-        raise ValueError(
-            f"{owner.name!r} and {field.name!r} share the table {field.table!r}, so both must be "
-            "categorical or multi, with the same `min_count`, `expire_after`, `hash_size`, `dim` "
-            "and `train_only`"
-        )
+    sharing = f"{owner.name!r} and {field.name!r} share the table {field.table!r}"
+    owners_terms = owner.feature.sharing_terms(owner)
+    terms = field.feature.sharing_terms(field)
+    if owners_terms is None or terms is None:
+        alone = owner if owners_terms is None else field
+        raise ValueError(f"{sharing}, but a {alone.feature.kind} feature needs one of its own")
+    for key, value in owners_terms.items():
+        if terms[key] != value:
+            raise ValueError(f"{sharing}, so they need one `{key}`, not {value} and {terms[key]}")
 
 
 def _of_its_kind(given: Any, context: Any) -> Feature:

@@ -57,14 +57,15 @@ class FieldEncoder(Generic[Settings, Column]):
         self.markers = markers
         self.state = state
 
-    # Reading. This works before the field is fitted, and rejects the rows that it can't read.
+    # Reading. This works before the field is fitted, and rejects the rows that it can't read. It
+    # runs for each request too, so its time for one row matters.
 
     def read(self, raw: Raw, earlier: Mapping[str, Parsed]) -> Column:
         """`earlier` has the field that this one stands `beside`."""
         return self.read_cells(cells.cells(raw, self.field.column))
 
     def read_cells(self, column: Cells) -> Column:
-        """For a field that holds lists of ids, each of these cells is one id."""
+        """`Predictor.vectors` calls it too. If the field holds lists, each cell is then one id."""
         raise NotImplementedError
 
     def cell_writer(self) -> CellWriter | None:

@@ -60,12 +60,9 @@ class KeyedFeature(Feature):
         unused = super().unused_keys()
         return unused if self.hash_size else unused | {"hash_spelling"}
 
-    def sharing_terms(self, field: Field) -> tuple[object, ...]:
-        return field.hash_size, self.min_count, self.expire_after, self.dim, self.train_only
-
-    @property
-    def can_be_target(self) -> bool:
-        return not self.train_only
+    def sharing_terms(self, field: Field) -> dict[str, object]:
+        keys = ("min_count", "expire_after", "dim", "train_only")
+        return {"hash_size": field.hash_size} | {key: getattr(self, key) for key in keys}
 
 
 class KeyEncoder(FieldEncoder[Settings, Keys]):

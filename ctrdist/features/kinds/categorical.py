@@ -6,6 +6,10 @@ from ctrdist.features.stacks import StackedId, Stacks
 
 
 class Categorical(KeyedFeature):
+    @property
+    def can_be_target(self) -> bool:
+        return not self.train_only
+
     def usual_markers(self, job: JobMarkers) -> Markers:
         return job.ids
 

@@ -65,7 +65,7 @@ class Multi(KeyedFeature):
 
     @property
     def can_be_target(self) -> bool:
-        return super().can_be_target and self.pooling != "slots"
+        return not self.train_only and self.pooling != "slots"
 
     def usual_markers(self, job: JobMarkers) -> Markers:
         return job.padded_lists
