@@ -13,6 +13,7 @@ import json
 import math
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -231,6 +232,27 @@ def written_time(field: dict, word: str) -> datetime:
     return time.replace(tzinfo=UTC)
 
 
+# Texts
+
+
+def words_of(text: str) -> list[str]:
+    words = [""]
+    stands_alone = False
+    for char in unicodedata.normalize("NFKD", text).lower().replace("ς", "σ"):
+        category = unicodedata.category(char)[0]
+        if category == "M":
+            words[-1] += char if words[-1] else ""
+        elif category in "LN":
+            follows_lone_word = stands_alone
+            stands_alone = "\u3040" <= char <= "\u30ff" or "\u3400" <= char <= "\u9fff"
+            if stands_alone or follows_lone_word:
+                words.append("")
+            words[-1] += char
+        else:
+            words.append("")
+    return [word for word in words if word]
+
+
 # Lists
 
 LOOKS_PRINTED = r"\[.*\]|\{.*\}|\(.*,.*\)|(set)?\(\)"
@@ -362,6 +384,10 @@ class Encoding:
                 inputs[target].append(scaled(field, number))
             elif kind == "vector":
                 inputs[target] = vector_of(field, cell_of(field, row))
+            elif kind == "text":
+                ids = self.word_ids(field, cell_of(field, row))
+                inputs[target] = ids or [MISSING]
+                inputs[target.replace("ids", "values")] = [1 / len(ids) for _ in ids] or [0]
             elif kind in ("multi", "sequence"):
                 entries = self.bag(field, row) if kind == "multi" else self.history(field, row)
                 least = field["max_length"] if target == "ids" else 1
@@ -403,6 +429,14 @@ class Encoding:
         if self.is_known_as_written(field, text):
             key = key_of(text)
         return self.vocabulary_id(field, key)
+
+    def word_ids(self, field: dict, text: str) -> list[int]:
+        if key_of(text) in map(key_of, field["missing"]):
+            return []
+        keys = map(key_of, words_of(text)[: field["max_length"]])
+        if "hash_size" in field:
+            return [hashed_id(key, field["hash_size"]) for key in keys]
+        return [self.vocabulary_id(field, key) for key in keys]
 
     def is_known_as_written(self, field: dict, text: str) -> bool:
         if not (field["old_spelling"] and "vocabulary" in field):

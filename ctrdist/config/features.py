@@ -36,6 +36,7 @@ KINDS: Parts[type["Feature"]] = Parts(
         "sequence": "sequence:IdSequence",
         "vector": "vector:Vector",
         "time": "time:Time",
+        "text": "text:Text",
     },
 )
 DEFAULT_KIND = "categorical"
