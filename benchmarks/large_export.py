@@ -19,7 +19,7 @@ from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
 from ctrdist.export.onnx import onnx_inputs
 from ctrdist.model.network import Network
-from ctrdist.tables.shard import Part, Shard, replicated_shard
+from ctrdist.tables.slices import Part, TensorSlice, replicated_slice
 from tests.jobs import launch_of, make_job
 from tests.ranks import on_ranks
 
@@ -37,9 +37,9 @@ def save(launch) -> None:
     rank, half = torch.distributed.get_rank(), ROWS // 2
     table = torch.full((1, WIDTH), 0.01).expand(half, WIDTH)
     dense = Network(launch.job, launch.layout).state_dict()
-    shards = [Shard(Part.TABLES.tensor("item"), (ROWS, WIDTH), table, rank * half)]
+    shards = [TensorSlice(Part.TABLES.tensor("item"), (ROWS, WIDTH), table, rank * half)]
     shards += [
-        replicated_shard(Part.NETWORK.tensor(name), tensor) for name, tensor in dense.items()
+        replicated_slice(Part.NETWORK.tensor(name), tensor) for name, tensor in dense.items()
     ]
     saver = Saver(launch.origin, lambda: shards, {})
     shards[0] = shards[0]._replace(tensor=saver._buffers[0].copy_(table))

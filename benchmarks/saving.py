@@ -51,7 +51,7 @@ def measure(launch, threads: int) -> tuple[int, dict[str, list[float]]]:
         start = time.perf_counter()
         part()
         seconds[name].append(time.perf_counter() - start)
-    size = sum(shard.tensor.nbytes for shard in trainer.tables.shards())
+    size = sum(shard.tensor.nbytes for shard in trainer.tables.slices())
     return size, {name: values[1:] for name, values in seconds.items()}
 
 

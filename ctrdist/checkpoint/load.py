@@ -10,7 +10,7 @@ from ctrdist.checkpoint.together import Report, together
 from ctrdist.errors import Damaged, Diverged, JobError, Rejected
 from ctrdist.stored.formats import read_object
 from ctrdist.stored.run_folder import RunFolder
-from ctrdist.tables.shard import Shard
+from ctrdist.tables.slices import TensorSlice
 
 T = TypeVar("T")
 
@@ -85,20 +85,21 @@ def _refuse_if_failed(folder: RunFolder) -> None:
 
 
 def load(
-    checkpoint: Checkpoint, shards: Sequence[Shard], on_progress: Report = lambda: None
+    checkpoint: Checkpoint, slices: Sequence[TensorSlice], on_progress: Report = lambda: None
 ) -> Checkpoint:
-    """Each worker reads its own shards, in place. If one finds damage, all raise."""
+    """Each worker reads its own slices, in place. If one finds damage, all raise."""
 
     def fill(report: Report) -> None:
-        for shard in shards:
-            stored = checkpoint.tensors.get(shard.name)
-            if not stored or stored.shape != shard.shape:
+        for tensor_slice in slices:
+            stored = checkpoint.tensors.get(tensor_slice.name)
+            if not stored or stored.shape != tensor_slice.shape:
                 has = f"the shape {stored.shape}" if stored else "no such tensor"
                 raise JobError(
-                    f"the model's {shard.name} has the shape {shard.shape}, but {checkpoint.uri} "
+                    f"the model's {tensor_slice.name} has the shape {tensor_slice.shape}, "
+                    f"but {checkpoint.uri} "
                     f"has {has}"
                 )
-        checkpoint.fill(shards, report)
+        checkpoint.fill(slices, report)
 
     together(fill, on_progress)
     return checkpoint

@@ -24,26 +24,26 @@ from ctrdist.errors import Damaged, RunError, StoreError
 from ctrdist.stored.formats import CHECKPOINT
 from ctrdist.stored.run_folder import RunFolder
 from ctrdist.stored.seal import write_sealed
-from ctrdist.tables.shard import Part, Shard, replicated_shard
+from ctrdist.tables.slices import Part, TensorSlice, replicated_slice
 
 T = TypeVar("T")
 _SAVED_FILE = re.compile(r"\.?(manifest\.json|rank-\d+\.bin)(\.\w{8})?")
 """Matches a checkpoint's files, and the drafts that `storage.writing` leaves if it is killed."""
 
 
-class _WrittenShard(NamedTuple):
+class _WrittenSlice(NamedTuple):
     name: str
     tensor: StoredTensor
-    """With the pieces of this shard alone."""
+    """With the pieces of this slice alone."""
 
 
 class Saver:
-    """Every worker makes one and calls `save` at the same steps. Each writes its own shards."""
+    """Every worker makes one and calls `save` at the same steps. Each writes its own slices."""
 
     def __init__(
         self,
         origin: RunMetadata,
-        state: Callable[[], list[Shard]],
+        state: Callable[[], list[TensorSlice]],
         fitted: Mapping[str, np.ndarray],
         before_commit: Callable[[], None] = lambda: None,
         on_saved: Callable[[str], None] = lambda uri: None,
@@ -58,19 +58,24 @@ class Saver:
         timeout = timedelta(seconds=origin.job.resources.timeout_seconds + 60)
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._encoder = [
-            replicated_shard(Part.ENCODER.tensor(name), torch.from_numpy(array))
+            replicated_slice(Part.ENCODER.tensor(name), torch.from_numpy(array))
             for name, array in fitted.items()
         ]
-        self._buffers = host_buffers([shard.tensor for shard in self._shards_to_write(state())])
+        self._buffers = host_buffers(
+            [tensor_slice.tensor for tensor_slice in self._slices_to_write(state())]
+        )
         self._thread = ThreadPoolExecutor(1, "saver")
         self._pending: Future[None] | None = None
 
     def save(self, progress: Progress) -> None:
         self.wait()
-        pairs = zip(self._shards_to_write(self._state()), self._buffers, strict=True)
-        copies = [shard._replace(tensor=buffer.copy_(shard.tensor)) for shard, buffer in pairs]
+        pairs = zip(self._slices_to_write(self._state()), self._buffers, strict=True)
+        copies = [
+            tensor_slice._replace(tensor=buffer.copy_(tensor_slice.tensor))
+            for tensor_slice, buffer in pairs
+        ]
         self._pending = self._thread.submit(
-            self._write, copies + self._shards_to_write(self._encoder), progress
+            self._write, copies + self._slices_to_write(self._encoder), progress
         )
 
     def check(self) -> None:
@@ -88,15 +93,19 @@ class Saver:
         """Waits for a pending save only in a one-worker run: a dead peer could block it."""
         self._thread.shutdown(wait=dist.get_world_size() == 1)
 
-    def _shards_to_write(self, shards: Sequence[Shard]) -> list[Shard]:
-        return [shard for shard in shards if self._rank == 0 or not shard.replicated]
+    def _slices_to_write(self, slices: Sequence[TensorSlice]) -> list[TensorSlice]:
+        return [
+            tensor_slice
+            for tensor_slice in slices
+            if self._rank == 0 or not tensor_slice.replicated
+        ]
 
-    def _write(self, shards: Sequence[Shard], progress: Progress) -> None:
+    def _write(self, slices: Sequence[TensorSlice], progress: Progress) -> None:
         uri = self._run.checkpoint(progress.step)
 
-        def write_shards() -> list[_WrittenShard]:
+        def write_slices() -> list[_WrittenSlice]:
             with storage.writing(stored.rank_file(uri, self._rank)) as file:
-                return [_write_shard(file, shard, self._rank) for shard in shards]
+                return [_write_slice(file, tensor_slice, self._rank) for tensor_slice in slices]
 
         def commit() -> None:
             if self._rank != 0:
@@ -109,7 +118,7 @@ class Saver:
             _prune(self._run, self.origin.job.checkpoint.keep)
 
         try:
-            written_by_rank = self._on_all_ranks(write_shards)
+            written_by_rank = self._on_all_ranks(write_slices)
             self._on_all_ranks(commit)
         except RunError:
             with contextlib.suppress(OSError):  # frees space on a full disk
@@ -133,25 +142,27 @@ class Saver:
         return results
 
 
-def _write_shard(file: BinaryIO, shard: Shard, rank: int) -> _WrittenShard:
+def _write_slice(file: BinaryIO, tensor_slice: TensorSlice, rank: int) -> _WrittenSlice:
     pieces = []
-    for start, block in _row_blocks(shard.tensor):
+    for start, block in _row_blocks(tensor_slice.tensor):
         content = block.view(-1).view(torch.uint8).numpy().data
         pieces.append(
             TensorPiece(
                 rank=rank,
                 offset=file.tell(),
-                row=shard.row + start,
+                row=tensor_slice.row + start,
                 rows=len(block),
-                column=shard.column,
+                column=tensor_slice.column,
                 columns=block.shape[1],
                 sha256=hashlib.sha256(content).hexdigest(),
             )
         )
         file.write(content)
-    dtype: Any = str(shard.tensor.dtype).removeprefix("torch.")
-    tensor = StoredTensor(dtype=dtype, shape=shard.shape, pieces=pieces, scale=shard.scale)
-    return _WrittenShard(shard.name, tensor)
+    dtype: Any = str(tensor_slice.tensor.dtype).removeprefix("torch.")
+    tensor = StoredTensor(
+        dtype=dtype, shape=tensor_slice.shape, pieces=pieces, scale=tensor_slice.scale
+    )
+    return _WrittenSlice(tensor_slice.name, tensor)
 
 
 def _row_blocks(matrix: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -164,13 +175,13 @@ def _row_blocks(matrix: Tensor) -> Iterator[tuple[int, Tensor]]:
         yield start, matrix[start : start + block_rows]
 
 
-def _whole_tensors(shards: Iterable[_WrittenShard]) -> dict[str, StoredTensor]:
+def _whole_tensors(slices: Iterable[_WrittenSlice]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for shard in shards:
-        if shard.name in tensors:
-            tensors[shard.name].pieces += shard.tensor.pieces
+    for tensor_slice in slices:
+        if tensor_slice.name in tensors:
+            tensors[tensor_slice.name].pieces += tensor_slice.tensor.pieces
         else:
-            tensors[shard.name] = shard.tensor
+            tensors[tensor_slice.name] = tensor_slice.tensor
     return tensors
 
 

@@ -25,7 +25,7 @@ from ctrdist.stored.fingerprints import fingerprint
 from ctrdist.stored.formats import CHECKPOINT
 from ctrdist.stored.run_folder import RunFolder
 from ctrdist.stored.seal import read_sealed
-from ctrdist.tables.shard import Part, Shard, TensorName
+from ctrdist.tables.slices import Part, TensorName, TensorSlice
 
 PIECE_BYTES = 2**25
 _PIECES_AT_ONCE = 8
@@ -118,11 +118,13 @@ class Checkpoint:
 
     def read_into(self, name: TensorName, target: Tensor, row: int = 0, column: int = 0) -> None:
         """Fills `target`, [rows, columns], from (`row`, `column`) on, under any saved sharding."""
-        self.fill([Shard(name, self.tensors[name].shape, target, row, column)])
+        self.fill([TensorSlice(name, self.tensors[name].shape, target, row, column)])
 
-    def fill(self, shards: Iterable[Shard], on_progress: Callable[[], None] = lambda: None) -> None:
-        """Fills the shards, several pieces at a time, and calls `on_progress` after each piece."""
-        overlaps = [overlap for shard in shards for overlap in self._overlaps(shard)]
+    def fill(
+        self, slices: Iterable[TensorSlice], on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """Fills the slices, several pieces at a time, and calls `on_progress` after each piece."""
+        overlaps = [overlap for tensor_slice in slices for overlap in self._overlaps(tensor_slice)]
         for _ in ahead(self._copy, overlaps, _PIECES_AT_ONCE):
             on_progress()
 
@@ -160,27 +162,29 @@ class Checkpoint:
         fitted = {name: tensor.numpy() for name, tensor in self.part(Part.ENCODER).items()}
         return Encoder(job, fitted)
 
-    def _overlaps(self, shard: Shard) -> Iterator[_Overlap]:
-        stored = self.tensors[shard.name]
-        factor = stored.scale / shard.scale
-        target = shard.tensor.detach()
+    def _overlaps(self, tensor_slice: TensorSlice) -> Iterator[_Overlap]:
+        stored = self.tensors[tensor_slice.name]
+        factor = stored.scale / tensor_slice.scale
+        target = tensor_slice.tensor.detach()
         rows, columns = target.shape
         filled = 0
         for piece in stored.pieces:
-            top = max(shard.row, piece.row)
-            bottom = min(shard.row + rows, piece.row + piece.rows)
-            left = max(shard.column, piece.column)
-            right = min(shard.column + columns, piece.column + piece.columns)
+            top = max(tensor_slice.row, piece.row)
+            bottom = min(tensor_slice.row + rows, piece.row + piece.rows)
+            left = max(tensor_slice.column, piece.column)
+            right = min(tensor_slice.column + columns, piece.column + piece.columns)
             if top < bottom and left < right:
-                target_rows = slice(top - shard.row, bottom - shard.row)
-                target_columns = slice(left - shard.column, right - shard.column)
+                target_rows = slice(top - tensor_slice.row, bottom - tensor_slice.row)
+                target_columns = slice(left - tensor_slice.column, right - tensor_slice.column)
                 place = target[target_rows, target_columns]
                 yield _Overlap(
-                    shard.name, piece, top - piece.row, left - piece.column, place, factor
+                    tensor_slice.name, piece, top - piece.row, left - piece.column, place, factor
                 )
                 filled += place.numel()
         if filled != target.numel():
-            raise Damaged(f"the checkpoint {self.uri} is damaged: it lacks a part of {shard.name}")
+            raise Damaged(
+                f"the checkpoint {self.uri} is damaged: it lacks a part of {tensor_slice.name}"
+            )
 
     def _copy(self, overlap: _Overlap) -> None:
         content = self._read(overlap.name, overlap.piece)

@@ -21,9 +21,9 @@ from ctrdist.export.publish import publishing
 from ctrdist.export.read import open_bundle
 from ctrdist.stored.formats import BUNDLE
 from ctrdist.stored.seal import write_sealed
-from ctrdist.tables.shard import Part
+from ctrdist.tables.slices import Part
 
-SHARD_BYTES = 2**27
+TABLE_FILE_BYTES = 2**27
 """The most that one of a table's files holds, in fp32."""
 
 
@@ -88,7 +88,7 @@ def manifest_of(run: str, checkpoint: Checkpoint, dtype: bundle.Dtype) -> bundle
     tables = {}
     for name, width in origin.widths.items():
         rows = checkpoint.tensors[Part.TABLES.tensor(name)].rows
-        shard_rows = SHARD_BYTES // (4 * width)
+        shard_rows = TABLE_FILE_BYTES // (4 * width)
         tables[name] = bundle.TableShape(rows=rows, width=width, shard_rows=shard_rows)
     step = checkpoint.progress.step
     return bundle.BundleManifest(

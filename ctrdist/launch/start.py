@@ -17,7 +17,7 @@ from ctrdist.config.job import Job
 from ctrdist.launch.gate import check_day
 from ctrdist.tables.decay import Scales
 from ctrdist.tables.first_values import rows_between
-from ctrdist.tables.shard import Part, Shard, TensorName
+from ctrdist.tables.slices import Part, TensorName, TensorSlice
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
 
@@ -67,7 +67,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, on_progress: Report) -> Ch
 
 
 def start_from_another_run(
-    job: Job, state: Sequence[Shard], log: Logger, on_progress: Report = lambda: None
+    job: Job, state: Sequence[TensorSlice], log: Logger, on_progress: Report = lambda: None
 ) -> Checkpoint | None:
     """`train.warm_start` takes all weights, and the optimizer state that the other run has.
     `model.init_from` takes only the embeddings. None if the job names neither."""
@@ -81,7 +81,11 @@ def start_from_another_run(
         return name.part is not Part.TOTALS
 
     def take(source: Checkpoint) -> Checkpoint:
-        load(source, [shard for shard in state if is_taken(shard.name, source)], on_progress)
+        load(
+            source,
+            [tensor_slice for tensor_slice in state if is_taken(tensor_slice.name, source)],
+            on_progress,
+        )
         log(f"Starting from {source.uri}.")
         return source
 
@@ -111,30 +115,32 @@ def _start_update(spec: RunSpec, trainer: Trainer, log: Logger, on_progress: Rep
 
 def _zero_new_rows(trainer: Trainer, source: Checkpoint) -> None:
     """Those that the tables have gained since `source`."""
-    for shard in trainer.state():
-        if shard.name.part is Part.TABLES:
-            stored = source.tensors.get(shard.name)
+    for tensor_slice in trainer.state():
+        if tensor_slice.name.part is Part.TABLES:
+            stored = source.tensors.get(tensor_slice.name)
             stored_rows = stored.rows if stored else 0
-            shard.tensor[max(stored_rows - shard.row, 0) :] = 0
+            tensor_slice.tensor[max(stored_rows - tensor_slice.row, 0) :] = 0
 
 
 def _zero_optimizer_state(trainer: Trainer, rows: Mapping[str, np.ndarray]) -> None:
     """Of these rows of each table."""
-    for shard in trainer.state():
-        table = shard.name.owner
-        has_rows = shard.name.part is Part.OPTIMIZER and bool(shard.shape)
+    for tensor_slice in trainer.state():
+        table = tensor_slice.name.owner
+        has_rows = tensor_slice.name.part is Part.OPTIMIZER and bool(tensor_slice.shape)
         if has_rows and table.part is Part.TABLES and table.path in rows:
-            stop = shard.row + len(shard.tensor)
-            shard.tensor[rows_between(rows[table.path], shard.row, stop)] = 0
+            stop = tensor_slice.row + len(tensor_slice.tensor)
+            tensor_slice.tensor[rows_between(rows[table.path], tensor_slice.row, stop)] = 0
 
 
-def _stored_in(source: Checkpoint, state: Sequence[Shard]) -> Iterator[Shard]:
+def _stored_in(source: Checkpoint, state: Sequence[TensorSlice]) -> Iterator[TensorSlice]:
     """The parts of a grown model that `source` has: not its new rows, nor an added feature's."""
-    for shard in state:
-        stored = source.tensors.get(shard.name)
-        if shard.name.part is Part.TOTALS or not stored:
+    for tensor_slice in state:
+        stored = source.tensors.get(tensor_slice.name)
+        if tensor_slice.name.part is Part.TOTALS or not stored:
             continue
-        if shard.name.owner.part is Part.TABLES and shard.shape:
-            rows = shard.tensor[: max(stored.rows - shard.row, 0)]
-            shard = shard._replace(shape=(stored.rows, *shard.shape[1:]), tensor=rows)
-        yield shard
+        if tensor_slice.name.owner.part is Part.TABLES and tensor_slice.shape:
+            rows = tensor_slice.tensor[: max(stored.rows - tensor_slice.row, 0)]
+            tensor_slice = tensor_slice._replace(
+                shape=(stored.rows, *tensor_slice.shape[1:]), tensor=rows
+            )
+        yield tensor_slice

@@ -12,7 +12,7 @@ import pyarrow as pa
 from ctrdist.base.threads import ahead
 from ctrdist.features.layout import Layout, LookupColumns
 from ctrdist.loading.order import Order, Turn
-from ctrdist.prepare.shards import read_units
+from ctrdist.prepare.shards import read_row_groups
 
 ROUNDS_AT_ONCE = 2
 """Two, so that a reader decodes one round while it waits for storage to deliver the next."""
@@ -161,10 +161,12 @@ class Reading:
         return range(self.order.round_of(self.steps[0]), self.order.round_of(self.steps[-1]) + 1)
 
     def read(self, round: int) -> list[Batch]:
-        units, rows, counts = self.order.read(round, self.rank, self.world)
+        row_groups, rows, counts = self.order.read(round, self.rank, self.world)
         table = None
-        if units:
-            table = read_units((self.shards[shard], group) for shard, group in units).take(rows)
+        if row_groups:
+            table = read_row_groups(
+                (self.shards[shard], group) for shard, group in row_groups
+            ).take(rows)
         batches = pack(table, self.layout, counts, self.order.share(self.world))
         numbered = enumerate(batches, self.order.first_step(round))
         return [batch for step, batch in numbered if step in self.steps]
@@ -188,9 +190,9 @@ def read_turns(
         size = math.ceil(turn.longest / steps)
         counts = np.diff((np.arange(steps + 1) * size).clip(max=turn.rows)).tolist()
         table = None
-        if turn.unit:
-            shard, group = turn.unit
-            table = read_units([(shards[shard], group)])
+        if turn.row_group:
+            shard, group = turn.row_group
+            table = read_row_groups([(shards[shard], group)])
         return list(pack(table, layout, counts, size))
 
     return itertools.chain.from_iterable(ahead(read, turns, 8))

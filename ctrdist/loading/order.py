@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrdist.prepare.shards import unit_size
+from ctrdist.prepare.shards import row_group_size
 
 LANE = 1024
 _MIN_ROUND_STEPS = 8
@@ -153,7 +153,7 @@ class Order:
 class Turn(NamedTuple):
     """One worker's part of a *turn*: the evaluation steps in which each scores one row group."""
 
-    unit: RowGroup | None
+    row_group: RowGroup | None
     """None if no row group is left for this worker."""
     rows: int
     """How many of the row group's rows to score: all, unless `max_rows` cuts it short."""
@@ -163,7 +163,9 @@ class Turn(NamedTuple):
     """The number of rows in all the row groups that were dealt before this one."""
 
 
-def dealt(shard_rows: tuple[int, ...], max_rows: int | None, rank: int, world: int) -> list[Turn]:
+def turns_of(
+    shard_rows: tuple[int, ...], max_rows: int | None, rank: int, world: int
+) -> list[Turn]:
     """This rank's turns. Held-out row groups go to the ranks round-robin, so each is decoded once.
 
     `max_rows` takes a random sample of the row groups, which is the same in every run.
@@ -188,7 +190,7 @@ def dealt(shard_rows: tuple[int, ...], max_rows: int | None, rank: int, world: i
 def _stream(shard_rows: tuple[int, ...], seed: tuple[int, int] | None) -> _Stream:
     """Without a seed, the row groups stay in the order of the files."""
     rows = np.array(shard_rows, np.int32)
-    group_rows = unit_size(rows)
+    group_rows = row_group_size(rows)
     group_counts = (rows + group_rows - 1) // group_rows
     order = np.arange(group_counts.sum(), dtype=np.int32)
     if seed is not None:

@@ -26,8 +26,8 @@ BEFORE = "before"
 BEFORE_VALID = "before_valid"
 """The same for its validation rows, in the order of the split `valid`."""
 AS_BEFORE = (BEFORE, BEFORE_VALID)
-UNIT_ROWS = 2**14
-"""The most rows in a *unit*: one Parquet row group, the least that a reader decodes."""
+ROW_GROUP_ROWS = 2**14
+"""The most rows in a row group, which is the least that a reader decodes."""
 _Rows = TypeVar("_Rows", int, np.ndarray)
 
 
@@ -142,10 +142,10 @@ def load_fitted(uri: str) -> dict[str, np.ndarray]:
     return safetensors.numpy.load(storage.read(PreparedFolder(uri).encoder))
 
 
-def unit_size(rows: _Rows) -> _Rows:
+def row_group_size(rows: _Rows) -> _Rows:
     """The size of each row group but the last, in a shard of `rows` rows. Saves a footer read."""
-    units = (rows + UNIT_ROWS - 1) // UNIT_ROWS
-    return (rows + units - 1) // units
+    count = (rows + ROW_GROUP_ROWS - 1) // ROW_GROUP_ROWS
+    return (rows + count - 1) // count
 
 
 def write_shard(uri: str, table: pa.Table) -> None:
@@ -156,23 +156,23 @@ def write_shard(uri: str, table: pa.Table) -> None:
     pq.write_table(
         pa.Table.from_arrays(table.columns, schema=schema),
         content,
-        row_group_size=unit_size(len(table)),
+        row_group_size=row_group_size(len(table)),
         # LZ4 files are 1.5 times as large as zstd's, but 3 times as fast to write and read.
         compression="lz4",
         use_byte_stream_split=True,
         use_dictionary=False,
         write_statistics=False,
         write_page_checksum=True,
-        write_batch_size=UNIT_ROWS,
+        write_batch_size=ROW_GROUP_ROWS,
     )
     storage.write(uri, content.getvalue())
 
 
-def read_units(units: Iterable[tuple[str, int]]) -> pa.Table:
+def read_row_groups(row_groups: Iterable[tuple[str, int]]) -> pa.Table:
     """Reads these (shard URI, row group) pairs, and concatenates them in order."""
-    units = list(units)
+    row_groups = list(row_groups)
     by_shard: dict[str, list[int]] = {}
-    for uri, group in units:
+    for uri, group in row_groups:
         by_shard.setdefault(uri, []).append(group)
     fetched: Iterable[tuple[contextlib.ExitStack, pq.ParquetFile]]
     if all(map(storage.is_local, by_shard)):
@@ -186,7 +186,7 @@ def read_units(units: Iterable[tuple[str, int]]) -> pa.Table:
             for group in groups:
                 tables[uri, group] = shard.read_row_group(group, use_threads=False)
     # The columns of older shards are nullable.
-    return pa.concat_tables((tables[unit] for unit in units), promote_options="default")
+    return pa.concat_tables((tables[place] for place in row_groups), promote_options="default")
 
 
 def _fetch(wanted: tuple[str, list[int]]) -> tuple[contextlib.ExitStack, pq.ParquetFile]:

@@ -28,7 +28,7 @@ from ctrdist.tables.machines import machines_of, this_worker
 from ctrdist.tables.memory import padded
 from ctrdist.tables.placement import collection, has_fixed_sizes, lr_factor, shared_plan
 from ctrdist.tables.routing import Routing
-from ctrdist.tables.shard import Part, Shard, replicated_shard
+from ctrdist.tables.slices import Part, TensorSlice, replicated_slice
 from ctrdist.tables.torchrec_internals import Kernel
 from ctrdist.tables.torchrec_names import table_key
 
@@ -42,7 +42,7 @@ _MAX_INIT_THREADS = 32
 
 
 class ShardedTables:
-    """This rank's shards of the embedding tables. `this_worker` takes `node` and `gpu_bytes`."""
+    """This rank's slices of the embedding tables. `this_worker` takes `node` and `gpu_bytes`."""
 
     def __init__(
         self,
@@ -139,13 +139,13 @@ class ShardedTables:
         Uses this worker's share of the node's cores, and calls `on_progress` after each block of
         rows, from any thread.
         """
-        shards = self.shards(with_optimizer=False)
+        slices = self.slices(with_optimizer=False)
         if only is not None:
-            shards = [shard for shard in shards if shard.name.path in only]
+            slices = [tensor_slice for tensor_slice in slices if tensor_slice.name.path in only]
         threads = min(self._cores, _MAX_INIT_THREADS)
         # An update's added tables start at zero, so that they change no score at first.
         widths = self.widths | dict.fromkeys(self.layout.added_tables, 0)
-        first_values.fill(self.job, shards, widths, threads, on_progress, only)
+        first_values.fill(self.job, slices, widths, threads, on_progress, only)
         self.start_sums()
 
     def start_sums(self) -> None:
@@ -153,11 +153,11 @@ class ShardedTables:
         initial = self.job.tables.initial_sum
         if not (initial and self.job.tables.is_adagrad):
             return
-        for shard in self.shards():
-            if shard.name.part is Part.OPTIMIZER:
-                factor = lr_factor(self.job, self.widths[shard.name.owner.path])
+        for tensor_slice in self.slices():
+            if tensor_slice.name.part is Part.OPTIMIZER:
+                factor = lr_factor(self.job, self.widths[tensor_slice.name.owner.path])
                 start = initial * (factor / self.job.train.batch_size) ** 2
-                for block in shard.tensor.split(first_values.BLOCK_ROWS):
+                for block in tensor_slice.tensor.split(first_values.BLOCK_ROWS):
                     block.masked_fill_(block == 0, start)
 
     def look_up(self, ids: Ids, clock: Clock) -> Groups:
@@ -169,8 +169,8 @@ class ShardedTables:
     def set_lr_scale(self, scale: float) -> None:
         """Call this before the lookup, because the fused kernels read their learning rate there."""
         if min(self.decay.scales) < SMALLEST_SCALE:
-            for shard in self.shards():
-                shard.tensor.mul_(shard.scale)
+            for tensor_slice in self.slices():
+                tensor_slice.tensor.mul_(tensor_slice.scale)
             self.decay.scales = Scales()
         self._lr = self.job.tables.lr * scale
         for kernel in self._fused:
@@ -203,26 +203,26 @@ class ShardedTables:
             for weight, part in zip(weights, parts, strict=True):
                 weight.grad = part.view_as(weight)
 
-    def shards(self, with_optimizer: bool = True, read_only: bool = False) -> list[Shard]:
+    def slices(self, with_optimizer: bool = True, read_only: bool = False) -> list[TensorSlice]:
         """Views of the weights and optimizer state.
 
         The GPU caches of host-memory tables are flushed first. Unless `read_only`, they are also
         emptied, so that stale cached rows can't hide a write to the views.
         """
-        shards = [
-            replicated_shard(Part.TABLES.tensor(name), weight)
+        slices = [
+            replicated_slice(Part.TABLES.tensor(name), weight)
             for name, weight in self.replicated.items()
         ]
         for kernel in self._fused:
             kernel.module.flush()
             if not read_only:
                 kernel.module.reset_cache_states()
-            shards += self._kernel_shards(kernel, with_optimizer)
+            slices += self._kernel_shards(kernel, with_optimizer)
         if self.device.type == "cuda":  # kernels may still be writing to tables in host memory
             torch.cuda.synchronize(self.device)
-        return shards
+        return slices
 
-    def _kernel_shards(self, kernel: Kernel, with_optimizer: bool) -> Iterator[Shard]:
+    def _kernel_shards(self, kernel: Kernel, with_optimizer: bool) -> Iterator[TensorSlice]:
         optimizer = self.job.tables.optimizer
         scales = self.decay.scales
         if with_optimizer and optimizer != "sgd":
@@ -231,11 +231,11 @@ class ShardedTables:
             moments_by_table = [() for _ in kernel.tables]
         for table, moments in zip(kernel.tables, moments_by_table, strict=True):
             name = Part.TABLES.tensor(self._names[table.name])
-            yield Shard(
+            yield TensorSlice(
                 name, table.shape, table.weight, table.row, table.column, scale=scales.weights
             )
             for number, moment in enumerate(moments, 1):
-                yield Shard(
+                yield TensorSlice(
                     name.optimizer_state(optimizer, f"moment{number}"),
                     table.shape[: moment.dim()],  # a row-wise moment has no columns
                     moment.view(len(table.weight), -1),

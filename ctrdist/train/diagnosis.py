@@ -12,9 +12,9 @@ from ctrdist.checkpoint.stored import committed, open_checkpoint
 from ctrdist.config.job import Job
 from ctrdist.errors import Damaged
 from ctrdist.formats.arrays import is_list
-from ctrdist.loading.order import dealt
+from ctrdist.loading.order import turns_of
 from ctrdist.model.network import Network
-from ctrdist.prepare.shards import read_units
+from ctrdist.prepare.shards import read_row_groups
 from ctrdist.stored.history import read_lines
 from ctrdist.train.spec import RunSpec
 
@@ -92,9 +92,9 @@ def _suspects(spec: RunSpec, network: Network) -> dict[str, _Suspect]:
 def _sample(spec: RunSpec, split: str, rows: int) -> pa.Table:
     shards = spec.prepared.splits[split].shards
     uris = list(shards)
-    turns = dealt(tuple(shards.values()), rows, rank=0, world=1)
-    row_groups = (turn.unit for turn in turns if turn.unit)
-    return read_units((uris[shard], group) for shard, group in row_groups)
+    turns = turns_of(tuple(shards.values()), rows, rank=0, world=1)
+    row_groups = (turn.row_group for turn in turns if turn.row_group)
+    return read_row_groups((uris[shard], group) for shard, group in row_groups)
 
 
 def _largest_magnitude(column: pa.ChunkedArray) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ctrdist.base.collectives import all_gathered
 from ctrdist.loading.batch import Batch
-from ctrdist.loading.order import dealt
+from ctrdist.loading.order import turns_of
 from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
 from ctrdist.metrics.reports import Report
 from ctrdist.train.feed import feed
@@ -84,7 +84,7 @@ def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
 def _row_numbers(spec: RunSpec, trainer: Trainer, split: str) -> np.ndarray:
     """The place of each of this rank's rows in the whole split."""
     shard_rows = tuple(spec.prepared.splits[split].shards.values())
-    turns = dealt(shard_rows, None, trainer.rank, trainer.world)
+    turns = turns_of(shard_rows, None, trainer.rank, trainer.world)
     return np.concatenate([turn.first + np.arange(turn.rows) for turn in turns])
 
 

@@ -9,7 +9,7 @@ from ctrdist.checkpoint.stored import RunMetadata
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.loading.batch import Batch, Reading, read_turns
-from ctrdist.loading.order import Order, dealt
+from ctrdist.loading.order import Order, turns_of
 from ctrdist.prepare.shards import Prepared
 
 _EVALUATION_ROWS = 4096
@@ -66,7 +66,7 @@ class RunSpec:
     ) -> Iterator[Batch]:
         """Held-out batches. The worker reads them itself, as Ray Data takes seconds to start."""
         shards = self.prepared.splits[split].shards
-        turns = dealt(tuple(shards.values()), max_rows, rank, world)
+        turns = turns_of(tuple(shards.values()), max_rows, rank, world)
         share = -(-max(self.job.train.batch_size, _EVALUATION_ROWS) // world)
         return read_turns(tuple(shards), self.layout, turns, share)
 

@@ -13,8 +13,8 @@ from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.model import usual_offset
 from ctrdist.model.network import Network
-from ctrdist.tables.shard import Part, Shard, replicated_shard
 from ctrdist.tables.sharded import ShardedTables
+from ctrdist.tables.slices import Part, TensorSlice, replicated_slice
 from ctrdist.train import runtime
 from ctrdist.train.bucket import Bucket
 from ctrdist.train.feed import DeviceBatch
@@ -107,13 +107,13 @@ class Trainer:
         self.network.train()
         return self.network.joint(separate)
 
-    def state(self) -> list[Shard]:
-        """This worker's shards of the training state. Loading a checkpoint writes into them."""
-        return self._state(self.tables.shards())
+    def state(self) -> list[TensorSlice]:
+        """This worker's slices of the training state. Loading a checkpoint writes into them."""
+        return self._state(self.tables.slices())
 
-    def state_to_save(self) -> list[Shard]:
+    def state_to_save(self) -> list[TensorSlice]:
         """Like `state`, but read-only, so the GPU caches of host-memory tables stay filled."""
-        return self._state(self.tables.shards(read_only=True))
+        return self._state(self.tables.slices(read_only=True))
 
     def _move_usual_offset(self, number: int, batch_rows: int, is_finite: Tensor) -> None:
         if self.network.usual_offset is None:
@@ -141,7 +141,7 @@ class Trainer:
         dense_step(self.optimizer, lr_scale, is_finite if self._masked else None)
         self.clock.lap("dense")
 
-    def _state(self, tables: list[Shard]) -> list[Shard]:
+    def _state(self, tables: list[TensorSlice]) -> list[TensorSlice]:
         weights = self.network.state_dict(keep_vars=True)
         network = {Part.NETWORK.tensor(name): tensor for name, tensor in weights.items()}
         replicated = {Part.TABLES.tensor(name): w for name, w in self.tables.replicated.items()}
@@ -150,9 +150,9 @@ class Trainer:
             for key, tensor in self.optimizer.state.get(parameter, {}).items():
                 dense[name.optimizer_state(self.job.train.optimizer, key)] = tensor
         return [
-            *(replicated_shard(name, tensor) for name, tensor in dense.items()),
+            *(replicated_slice(name, tensor) for name, tensor in dense.items()),
             *tables,
-            replicated_shard(Part.TOTALS.tensor(), self.totals.tensor),
+            replicated_slice(Part.TOTALS.tensor(), self.totals.tensor),
         ]
 
 

@@ -127,7 +127,7 @@ def test_a_table_loads_bit_equal_on_other_ranks(tmp_path, world):
 
     def save():
         trainer = Trainer(job, launch.layout, device())
-        for shard in trainer.tables.shards(with_optimizer=False):
+        for shard in trainer.tables.slices(with_optimizer=False):
             shard.tensor.copy_(torch.arange(shard.row, shard.row + len(shard.tensor))[:, None])
         (saver := Saver(launch.origin, trainer.state, {})).save(Progress(1))
         saver.wait()
@@ -135,7 +135,7 @@ def test_a_table_loads_bit_equal_on_other_ranks(tmp_path, world):
     def load():
         trainer = Trainer(job, launch.layout, device())
         resume(trainer, print)
-        return trainer.tables.shards(with_optimizer=False)[0].tensor.cpu()
+        return trainer.tables.slices(with_optimizer=False)[0].tensor.cpu()
 
     on_ranks(2, save)
     assert torch.cat(on_ranks(world, load)).tolist() == [[i] * 4 for i in range(5)]

@@ -92,7 +92,7 @@ def as_matrix(scores):
 
 @pytest.mark.parametrize(("dtype", "error"), [("fp32", 1e-7), ("fp16", 1e-3), ("int8", 1e-2)])
 def test_tables_in_many_shards_and_fewer_bits(trained, tmp_path, monkeypatch, dtype, error):
-    monkeypatch.setattr(write, "SHARD_BYTES", 4 * 7 * 5)
+    monkeypatch.setattr(write, "TABLE_FILE_BYTES", 4 * 7 * 5)
     api.export(trained / "run", tmp_path / "bundle", dtype, onnx=True)
     predictor = Predictor(tmp_path / "bundle")
     scores = predictor.predict(ROWS)

@@ -29,7 +29,7 @@ def files_in(folder):
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "int8"])
 def test_patched_bundles_are_the_full_exports(days, tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(write, "SHARD_BYTES", 28 * 15_010)  # the update begins a third shard
+    monkeypatch.setattr(write, "TABLE_FILE_BYTES", 28 * 15_010)  # the update begins a third shard
     api.export(days / "run_0", tmp_path / "full_0", dtype)
     shutil.copytree(tmp_path / "full_0", tmp_path / "patched_0")
     for n in (1, 2):

@@ -9,7 +9,7 @@ import pytest
 from ctrdist import api
 from ctrdist.config.load import check_job
 from ctrdist.errors import JobError
-from ctrdist.prepare.shards import read_units
+from ctrdist.prepare.shards import read_row_groups
 
 FEATURES = {
     "item": {},
@@ -42,7 +42,7 @@ def prepared(folder, rows, form="parquet", **data):
         frame.to_csv(folder / "rows", index=False)
     tree = {"run_dir": folder / "run", "data": {"train": folder / "rows", "missing": 0, **data}}
     found = api.prepare(tree | {"features": FEATURES})
-    return found, read_units((uri, 0) for uri in found.splits["train"].shards).to_pydict()
+    return found, read_row_groups((uri, 0) for uri in found.splits["train"].shards).to_pydict()
 
 
 @pytest.mark.parametrize("form", ["parquet", "joined", "printed", "numpy"])

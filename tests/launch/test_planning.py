@@ -67,7 +67,7 @@ def test_planned_sizes_are_the_real_ones(tmp_path, tables):
     launch, plan = launch_of(job), api.plan(job, nodes=2, gpus_per_node=0)
 
     def allocated():
-        shards = Trainer(job, launch.layout, device()).tables.shards()
+        shards = Trainer(job, launch.layout, device()).tables.slices()
         return sum(
             {
                 s.tensor.untyped_storage().data_ptr(): s.tensor.untyped_storage().nbytes()

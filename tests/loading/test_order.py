@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ctrdist.features.layout import Layout, Lookup
 from ctrdist.loading import batch
 from ctrdist.loading.batch import Reading, read_ahead
-from ctrdist.loading.order import Order, dealt
-from ctrdist.prepare.shards import read_units, unit_size, write_shard
+from ctrdist.loading.order import Order, turns_of
+from ctrdist.prepare.shards import read_row_groups, row_group_size, write_shard
 
 
 def rows_by_step(order, round, rank, world):
@@ -20,7 +20,7 @@ def rows_by_step(order, round, rank, world):
     units, taken, counts = order.read(round, rank, world)
     starts, read = np.cumsum([0, *order.shard_rows]), [np.zeros(0, int)]
     for shard, group in units:
-        size = unit_size(order.shard_rows[shard])
+        size = row_group_size(order.shard_rows[shard])
         read.append(np.arange(starts[shard], starts[shard + 1])[group * size :][:size])
     steps = np.split(np.concatenate(read)[taken], np.cumsum(counts)[:-1])
     return dict(enumerate(steps, order.first_step(round)))
@@ -80,16 +80,16 @@ def test_the_plan_for_terabyte_takes_a_few_megabytes():
 def test_each_row_group_of_held_out_rows_is_decoded_by_one_rank(
     tmp_path, monkeypatch, world, max_rows
 ):
-    sizes, decoded, read_units = (50_000, 7, 90_000), [], batch.read_units
+    sizes, decoded, read_row_groups = (50_000, 7, 90_000), [], batch.read_row_groups
     shards = [f"{tmp_path}/{number}.parquet" for number in range(3)]
     parts = np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes)[:-1])
     for uri, ids in zip(shards, parts, strict=True):
         write_shard(uri, pa.table({"id0": ids, "label": np.zeros(len(ids), "f")}))
     layout = Layout((Lookup("a", "a", "a", False, False),), (), {"a": 10**6})
-    monkeypatch.setattr(batch, "read_units", lambda u: decoded.extend(u) or read_units(u))
+    monkeypatch.setattr(batch, "read_row_groups", lambda u: decoded.extend(u) or read_row_groups(u))
 
     def batches(rank, world):
-        turns = dealt(sizes, max_rows, rank, world)
+        turns = turns_of(sizes, max_rows, rank, world)
         return list(batch.read_turns(shards, layout, turns, 4096 // world))
 
     ranks = [batches(rank, world) for rank in range(world)]
@@ -115,4 +115,4 @@ def test_shards_with_and_without_nullable_columns_are_read_together(tmp_path):
         (f"{tmp_path}/{n}" for n in "ab"),
     )
     pq.write_table(table, old), write_shard(new, table)
-    assert read_units([(new, 0), (old, 0)]).to_pylist() == 2 * table.to_pylist()
+    assert read_row_groups([(new, 0), (old, 0)]).to_pylist() == 2 * table.to_pylist()

@@ -119,7 +119,7 @@ def test_a_damaged_shard_and_a_newer_format_are_named(tmp_path):
     (shard,) = map(Path, prepared.splits["train"].shards)
     shard.write_bytes(shard.read_bytes()[:60] + b"?" + shard.read_bytes()[61:])
     with pytest.raises(JobError, match="lost or damaged"):
-        shards.read_units([(str(shard), 0)])
+        shards.read_row_groups([(str(shard), 0)])
     manifest = Path(prepared.uri, "prepared.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(JobError, match="format version 99"):

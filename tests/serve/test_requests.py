@@ -36,7 +36,7 @@ def predictor(request, tmp_path_factory):
         job.run_dir, day(folder, 1, ["4.99", "2024-01-02", "7", "true", "u1"]), folder / "new"
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(write, "SHARD_BYTES", 4 * 7 * 5)
+        patch.setattr(write, "TABLE_FILE_BYTES", 4 * 7 * 5)
         api.export(folder / "new", folder / "bundle", request.param)
     return Predictor(folder / "bundle")
 

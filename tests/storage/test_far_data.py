@@ -114,7 +114,7 @@ def test_a_store_that_is_down_does_not_make_a_file_damaged(far_store, tmp_path, 
 
 def test_a_reader_asks_for_its_shards_side_by_side(far_store, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "PIECE_BYTES", 1000)
-    monkeypatch.setattr(shards, "UNIT_ROWS", 16)
+    monkeypatch.setattr(shards, "ROW_GROUP_ROWS", 16)
     write_days(far_store.bucket, 12, rows=64)
     changes = {"data.train": "s3://far/day_*.gz", "train.shuffle_rows": 1000}
     launch = launch_of(make_job(tmp_path, IN_STORE | changes))

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from ctrdist import JobError, Predictor, api
-from ctrdist.prepare.shards import open_prepared, read_units
+from ctrdist.prepare.shards import open_prepared, read_row_groups
 
 
 @pytest.fixture
@@ -43,6 +43,6 @@ def test_the_chain_goes_on_with_its_held_out_rows_and_knows_the_rows_that_it_has
 def test_its_prepared_data_opens(stored):
     (folder,) = (stored / "run/prepared").iterdir()
     splits = open_prepared(str(folder)).splits
-    rows = {name: len(read_units((s, 0) for s in own.shards)) for name, own in splits.items()}
+    rows = {name: len(read_row_groups((s, 0) for s in own.shards)) for name, own in splits.items()}
     assert rows == {name: own.rows for name, own in splits.items()}
     assert rows["before"] == 200 and rows["before_valid"] == rows["valid"] > 0

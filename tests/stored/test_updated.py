@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from ctrdist import Predictor, api
-from ctrdist.prepare.shards import open_prepared, read_units
+from ctrdist.prepare.shards import open_prepared, read_row_groups
 
 
 @pytest.fixture
@@ -37,5 +37,5 @@ def test_the_chain_goes_on_with_its_counts(stored, capsys):
 def test_its_prepared_data_opens(stored):
     (folder,) = (stored / "run/prepared").iterdir()
     splits = open_prepared(str(folder)).splits
-    rows = {name: len(read_units((s, 0) for s in own.shards)) for name, own in splits.items()}
+    rows = {name: len(read_row_groups((s, 0) for s in own.shards)) for name, own in splits.items()}
     assert rows == {"train": 200, "before": 200}

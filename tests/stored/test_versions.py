@@ -18,7 +18,7 @@ from ctrdist.config.load import load_job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.prepare.preparation import Preparation
-from ctrdist.prepare.shards import open_prepared, read_units
+from ctrdist.prepare.shards import open_prepared, read_row_groups
 from ctrdist.stored.formats import PREPARED
 from tests.jobs import launch_of, notes_of, train
 
@@ -69,7 +69,7 @@ def test_prepared_data_holds_the_rows_that_are_prepared_today(stored):
     old, new = prepared_in(stored), launch_of(job_of(stored)).prepared
     assert old.uri != new.uri and list(old.splits) == list(new.splits)
     for split in old.splits:
-        was, now = (read_units((s, 0) for s in p.splits[split].shards) for p in (old, new))
+        was, now = (read_row_groups((s, 0) for s in p.splits[split].shards) for p in (old, new))
         assert len(was) == new.splits[split].rows
         assert was.drop_columns("x0").to_pydict() == now.drop_columns("x0").to_pydict()
         assert was.schema.types == now.schema.types

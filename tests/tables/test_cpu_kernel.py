@@ -57,7 +57,7 @@ def test_it_matches_fbgemm_and_gives_the_same_bits_on_any_number_of_threads(tmp_
             ids = torch.randint(5002, (3, rows), dtype=torch.int32)  # a few are out of range
             found.append(kernel.look_up(ids))
             kernel.update(torch.randn(found[-1].shape))
-        return [*found, *(shard.tensor for shard in tables.shards())]
+        return [*found, *(shard.tensor for shard in tables.slices())]
 
     def compare():
         one = updated(CpuKernel, 1)

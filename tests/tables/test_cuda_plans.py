@@ -84,7 +84,7 @@ def test_a_load_is_not_hidden_by_the_cache_of_a_host_memory_table(tmp_path):
         largest = []
         for batch in feed(batches * 2, tables, Clock(device())):
             largest.append(tables.look_up(batch.ids, Clock(device()))["fields"].abs().max().item())
-            for shard in tables.shards():
+            for shard in tables.slices():
                 shard.tensor.zero_()
         return largest
 

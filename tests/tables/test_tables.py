@@ -11,8 +11,8 @@ from ctrdist.features.encoder import Encoder
 from ctrdist.features.layout import layout_of
 from ctrdist.loading.batch import pack
 from ctrdist.tables import first_values
-from ctrdist.tables.shard import Part, Shard
 from ctrdist.tables.sharded import ShardedTables
+from ctrdist.tables.slices import Part, TensorSlice
 from ctrdist.train.feed import feed
 from tests.jobs import make_job
 from tests.ranks import device, on_ranks
@@ -47,7 +47,7 @@ def one_step(folder, world, sharding, features, start, bags, values=None):
                     slice(s.column, s.column + s.tensor.shape[1]),
                 ),
             )
-            for s in tables.shards()
+            for s in tables.slices()
         ]
         for shard, place in places:
             shard.tensor.copy_(start[place])
@@ -104,7 +104,7 @@ def test_first_values_depend_on_the_row_alone_and_count_as_progress(tmp_path, sh
     def check():
         tables, blocks = ShardedTables(job, layout_of(job), {"item": 7}, device(), False), []
         tables.initialise(lambda: blocks.append(1))
-        for shard in tables.shards():
+        for shard in tables.slices():
             rows, columns = shard.tensor.shape
             own = expected[shard.row :, shard.column :][:rows, :columns]
             assert torch.equal(shard.tensor.cpu(), own.to(shard.tensor.dtype))
@@ -114,7 +114,7 @@ def test_first_values_depend_on_the_row_alone_and_count_as_progress(tmp_path, sh
 
 
 def test_blocks_of_first_values_are_drawn_at_the_same_time(tmp_path):
-    shard = Shard(Part.TABLES.tensor("a"), (2**15, 4), torch.zeros(2**15, 4))
+    shard = TensorSlice(Part.TABLES.tensor("a"), (2**15, 4), torch.zeros(2**15, 4))
     both_blocks = threading.Barrier(2, timeout=60)
     first_values.fill(job := make_job(tmp_path), [shard], {"a": 4}, 2, both_blocks.wait)
     assert torch.equal(shard.tensor, first_table(job, "a", 2**15, 4))

@@ -39,7 +39,7 @@ class TensorName(str):
         return Part.OPTIMIZER.tensor(f"{optimizer}.{key}/{self}")
 
 
-class Shard(NamedTuple):
+class TensorSlice(NamedTuple):
     name: TensorName
     shape: tuple[int, ...]
     """The shape of the whole tensor."""
@@ -52,8 +52,8 @@ class Shard(NamedTuple):
     """The true values are the tensor's times this (see `tables.decay`)."""
 
 
-def replicated_shard(name: TensorName, tensor: Tensor) -> Shard:
+def replicated_slice(name: TensorName, tensor: Tensor) -> TensorSlice:
     """The whole of a tensor that is the same on every worker."""
     rows = len(tensor) if tensor.dim() else 1
     matrix = tensor.detach().view(rows, tensor.numel() // max(rows, 1))
-    return Shard(name, tuple(tensor.shape), matrix, replicated=True)
+    return TensorSlice(name, tuple(tensor.shape), matrix, replicated=True)
