@@ -19,6 +19,7 @@ _MOST = 0.9
 """A column is of a kind if more than this share of its values are."""
 _MOST_MARKERS = 5
 _QUANTILES: dict[str, object] = {"kind": "numeric", "buckets": 32}
+_COMMA_QUANTILES = _QUANTILES | {"decimal": ","}
 
 _ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])|^c\d+$", re.I)
 _INDEX_NAME = re.compile(r"(row_?)?id|index|idx|unnamed: \d+", re.I)
@@ -34,6 +35,7 @@ _OTHER_DATE = (
     rf"|\d\d?[- ]{_MONTH}[- ]({_YEAR}|\d\d)|{_MONTH} \d\d?,? {_YEAR})($|,? +\d\d?:\d\d|T\d)"
 )
 _COMMA_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})+$"
+_POINT_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
 _UNIT = r"[\p{Sc}%]"
 _DIGIT_GROUPS = r"\d{1,3}([,.' \x{a0}\x{202f}\x{2019}]\d{3})+"
 _FORMATTED_NUMBER = rf"^[-+\x{{2212}}(]?{_UNIT}? ?-?({_DIGIT_GROUPS}|\d+)([.,]\d+)?\pZ?{_UNIT}?\)?$"
@@ -92,17 +94,43 @@ def _as_numbers(column: TextColumn) -> Guess | None:
     is_number = column.matches(cells.NUMBER)
     if re.fullmatch(r"I\d+", column.name) and is_number.all():
         return Guess({"kind": "numeric", "buckets": "log_squared"}, "counts")
-    if is_number.all():
-        return _amounts_or_ids(column, column.values)
     is_comma_number = column.matches(cells.COMMA_NUMBER)
-    has_comma = is_comma_number & ~is_number & ~column.matches(_COMMA_THOUSANDS)
-    if is_comma_number.mean() > _MOST and has_comma.mean() > 0.05:
+    has_comma = _decimal_commas(column)
+    if has_comma.any():
         doubt = f"took {column.values[int(has_comma.argmax())].as_py()!r} for one number"
-        guess = Guess(_QUANTILES | {"decimal": ","}, "numbers with a decimal comma", doubt)
+        guess = Guess(_COMMA_QUANTILES, "numbers with a decimal comma", doubt)
+        return _with_strays(column, is_comma_number, guess)
+    if _has_points_between_thousands(column):
+        doubt = (
+            f"took the point in {column.example(_POINT_THOUSANDS)} for that between thousands, as "
+            "other columns have decimal commas"
+        )
+        guess = Guess(_COMMA_QUANTILES, "numbers with points between thousands", doubt)
         return _with_strays(column, is_comma_number, guess)
     if is_number.mean() <= _MOST:
         return None
     return _with_strays(column, is_number, _amounts_or_ids(column, column.values.filter(is_number)))
+
+
+def _decimal_commas(column: TextColumn) -> np.ndarray:
+    """Which values can only be read with a decimal comma, if the column is of such numbers."""
+    is_comma_number = column.matches(cells.COMMA_NUMBER)
+    has_comma = is_comma_number & ~column.matches(f"{cells.NUMBER}|{_COMMA_THOUSANDS}")
+    is_usual = has_comma.any() and is_comma_number.mean() > _MOST and has_comma.mean() > 0.05
+    return has_comma & is_usual
+
+
+def _has_points_between_thousands(column: TextColumn) -> bool:
+    """`2.500` alone is 2.5, but it is 2,500 in a file whose other numbers have decimal commas."""
+    is_grouped = column.matches(_POINT_THOUSANDS)
+    has_other_point = column.matches(cells.NUMBER) & column.matches(r"\.") & ~is_grouped
+    if not is_grouped.any() or has_other_point.any() or column.share(cells.COMMA_NUMBER) <= _MOST:
+        return False
+    sample = column.sample
+    if not sample.is_stored_as_text(column.name):
+        return False
+    texts = filter(sample.is_stored_as_text, sample.columns)
+    return any(_decimal_commas(TextColumn(name, sample)).any() for name in texts)
 
 
 def _amounts_or_ids(column: TextColumn, texts: pa.Array) -> Guess:

@@ -14,7 +14,7 @@ from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.config.data import TABLE_FORMATS, Data
 from ctrdist.errors import JobError
 from ctrdist.features import cells
-from ctrdist.formats.arrays import is_list, printable, with_uuids_as_text
+from ctrdist.formats.arrays import is_list, plain, printable, with_uuids_as_text
 from ctrdist.formats.columns import fold
 from ctrdist.formats.dialect import FileFormat, Quoting
 from ctrdist.formats.files import Span, find_files
@@ -68,6 +68,9 @@ class Sample:
                 break
             row -= len(part.lines)
         return part.place(row)
+
+    def is_stored_as_text(self, name: str) -> bool:
+        return all(plain(part.columns[name]).type == pa.string() for part in self.parts)
 
     def is_stored_as_vector(self, name: str) -> bool:
         return any(is_spark_vector(part.columns[name].type) for part in self.parts)

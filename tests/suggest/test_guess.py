@@ -105,3 +105,12 @@ def test_a_history_that_holds_its_clicked_candidate_is_warned_of(
     features = {"item": {}, "seen": {"kind": "sequence", "target": "item"}}
     job = type(job).model_validate({"run_dir": job.run_dir, "data": job.data, "features": features})
     assert [warning in text for text in history_leaks(job)] == ([True] if warned else [])
+
+
+@pytest.mark.parametrize(("other", "decimal"), [(european, ","), (price, None)])
+def test_a_point_before_three_digits_is_read_as_the_other_columns_suggest(tmp_path, other, decimal):
+    rows = (f"{n % 2};{other(n)};{1 + n % 9}.{n * 37 % 1000:03}\n" for n in range(ROWS))
+    (tmp_path / "rows").write_text("label;price;views\n" + "".join(rows))
+    job, notes = draft(tmp_path / "rows", tmp_path)
+    assert job.features["views"].decimal == decimal
+    assert ("took the point in '1.000'" in notes) == bool(decimal)
