@@ -19,6 +19,7 @@ from ctrdist.features.numeric import FLOAT32_MAX, whole_numbers
 from ctrdist.features.parsed import Keys
 from ctrdist.features.spelling import usual_spelling
 from ctrdist.formats.arrays import is_list, plain, printable
+from ctrdist.formats.dialect import FileFormat
 from ctrdist.formats.parse import Raw
 
 NO_NUMBER = ("", "na", "n/a", "nan", "null", "none", "\\n")
@@ -149,6 +150,11 @@ def comma_numbers(cells: Cells, missing: tuple[str, ...] = ()) -> np.ndarray:
     words = _booleans_as_digits(pc.if_else(absent, None, words))
     wrong = pc.invert(pc.match_substring_regex(words, COMMA_NUMBER)).fill_null(False)
     cells.reject(wrong.to_numpy(False), "is not a number, written as -1234,5 or -1.234,5")
+    if cells.raw.chunk.dialect.format is FileFormat.JSONL:
+        # Among strings, JSON's own numbers have become text too, and they have a decimal point.
+        is_ambiguous = pc.match_substring_regex(words, r"^[^,.]*\.[^,.]*$").fill_null(False)
+        problem = "may have a decimal point; store the whole column as JSON numbers, or null"
+        cells.reject(is_ambiguous.to_numpy(False), problem)
     digits = pc.replace_substring(pc.if_else(wrong, None, words), ".", "")
     return numbers(cells.holding(pc.replace_substring(digits, ",", ".")), markers)
 

@@ -14,7 +14,15 @@ from ctrdist import storage
 from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.errors import JobError, StoreError
 from ctrdist.formats import columnar
-from ctrdist.formats.dialect import HEAD_BYTES, TABLE, Dialect, FileFormat, ReadOptions, too_long
+from ctrdist.formats.dialect import (
+    HEAD_BYTES,
+    TABLE,
+    Dialect,
+    FileFormat,
+    ReadOptions,
+    is_utf8,
+    too_long,
+)
 from ctrdist.formats.lakes import current_files
 from ctrdist.formats.lines import MAX_LINE, RowBounds, row_bounds
 from ctrdist.formats.partitions import Partition, partition_of
@@ -203,7 +211,20 @@ def format_of(source: storage.Source) -> FileFormat | str | None:
 
 def text_head(source: storage.Source, codec: str | None, encoding: str | None) -> bytes:
     """Empty if the file holds only white space."""
+    _check_encoding(source, codec, encoding)
     return _head_of(_as_utf8(source.start(HEAD_BYTES, codec), encoding).read(HEAD_BYTES))
+
+
+def _check_encoding(source: storage.Source, codec: str | None, encoding: str | None) -> None:
+    """An encoding such as windows-1252 takes any bytes, so it would garble UTF-8 in silence."""
+    if not encoding or codecs.lookup(encoding).name.startswith("utf"):
+        return
+    whole_lines, _, _ = source.start(HEAD_BYTES, codec).read(HEAD_BYTES).rpartition(b"\n")
+    if not whole_lines.isascii() and is_utf8(whole_lines):
+        raise JobError(
+            f"{source.uri} is in UTF-8, but the job's data.encoding is {encoding}; save it in that "
+            "encoding or as Parquet, or change the key"
+        )
 
 
 def _head_of(text: bytes) -> bytes:
@@ -218,6 +239,7 @@ def _as_utf8(stream: pa.NativeFile, encoding: str | None) -> pa.NativeFile:
 def _text_chunks(
     source: storage.Source, codec: str | None, span: Span, reading: ReadOptions
 ) -> Iterator[Chunk]:
+    _check_encoding(source, codec, reading.encoding)
     stream = _as_utf8(source.stream(codec), reading.encoding)
     text = stream.read(CHUNK_BYTES)
     head = _head_of(text)

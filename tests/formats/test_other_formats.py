@@ -16,6 +16,7 @@ import pytest
 from pyarrow import feather, orc
 
 from ctrdist.errors import JobError
+from ctrdist.features import cells
 from ctrdist.formats import files
 from ctrdist.formats.arrays import plain
 from ctrdist.formats.spark_vectors import TYPE
@@ -107,6 +108,15 @@ def test_another_encoding_is_refused_by_its_key_and_read_with_it(tmp_path, name,
     assert read(path, [name], job.data) == {name: ["Orléans", "Nîmes"] * 10}
 
 
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig"])
+def test_utf8_is_not_garbled_by_a_job_for_another_encoding(tmp_path, saved_as):
+    (path := tmp_path / "rows").write_text("label,city\n1,Orléans\n", saved_as)
+    with pytest.raises(JobError, match=r"is in UTF-8, but the job's data.encoding is cp1252"):
+        read(path, ["city"], encoding="cp1252")
+    path.write_text("label,city\n1,Paris\n")
+    assert read(path, ["city"], encoding="cp1252") == {"city": ["Paris"]}
+
+
 def test_a_wrong_encoding_is_named(tmp_path):
     with pytest.raises(JobError, match=r"train.csv is not in the job's data.encoding"):
         prepare(make_job(tmp_path, {"data.encoding": "utf-16"}))
@@ -181,3 +191,11 @@ def test_a_format_that_isnt_read_is_never_taken_for_csv(tmp_path, name):
     for attempt in (lambda: read(path, ["label", "user"]), lambda: draft(path, tmp_path)):
         with pytest.raises(JobError, match=f"rows.csv is .*{name}"):
             attempt()
+
+
+def test_a_json_number_among_strings_is_not_read_with_a_decimal_comma(tmp_path):
+    (tmp_path / "rows").write_text('{"price": 2.125}\n{"price": "1.348,5"}\n{"price": 3}\n')
+    (raw,) = raws_of(tmp_path / "rows", ["price"])
+    prices = cells.comma_numbers(cells.cells(raw, "price"))
+    assert prices[raw.good].tolist() == [1348.5, 3]
+    assert [(row.line, row.value) for row in raw.bad] == [(1, "2.125")]
