@@ -213,7 +213,7 @@ def counted_time(field: dict, number: float) -> datetime:
         raise ValueError(f"{field['name']!r} has no unit for the number {number}")
     seconds = number / PER_SECOND[field["unit"]]
     is_in_1970 = 0 <= seconds < 365 * 86_400
-    if abs(seconds) > 5e10 or (is_in_1970 and field["unit"] != "s"):
+    if abs(seconds) > 5e10 or is_in_1970:
         raise ValueError(f"{number} does not count {field['unit']}")
     return EPOCH + timedelta(seconds=math.floor(seconds))
 

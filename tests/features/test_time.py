@@ -76,6 +76,7 @@ def test_a_date_has_its_weekday_in_any_zone(dates):
         (["20240308"], {}, "is a number; set the feature's `unit`"),
         ([1709906400000], {"unit": "s"}, "not between the years 1000 and 2999; check .* `unit`"),
         ([1709906400], {"unit": "ms"}, "is in 1970 if it counts ms"),
+        ([20240308], {"unit": "s"}, "is in 1970 if it counts s"),
         (["2024-03-08 14:00"], BERLIN, "may be in UTC or in Europe/Berlin; .* `without_offset`"),
         ([datetime.datetime(2024, 3, 8)], BERLIN, "`without_offset`"),
         (["2024-03-08"], {}, "has no time of day; set `parts: weekday`"),

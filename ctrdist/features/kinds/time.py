@@ -182,9 +182,9 @@ class TimeEncoder(FieldEncoder[Time, _LocalTimes]):
             column.reject(~np.isnan(numbers), problem)
             return np.full(len(numbers), np.nan)
         seconds = numbers / _PER_SECOND[unit]
-        if unit != "s":  # a time of our days, in any larger unit, would fall into 1970
-            problem = f"is in 1970 if it counts {unit}; check the feature's `unit` and `missing`"
-            column.reject((seconds >= 0) & (seconds < 365 * _DAY), problem)
+        # A date such as 20240308, or a time of our days in a larger unit, would fall into 1970.
+        problem = f"is in 1970 if it counts {unit}; check the feature's `unit` and `missing`"
+        column.reject((seconds >= 0) & (seconds < 365 * _DAY), problem)
         return seconds
 
     def _written(self, column: Cells) -> _Times:
