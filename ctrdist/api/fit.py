@@ -11,6 +11,7 @@ from ctrdist.api.arguments import Column, Columns, Place, column_list, is_one_co
 from ctrdist.api.model import ModelFolder, TrainedModel
 from ctrdist.api.train import run_training
 from ctrdist.config.load import JobSource, merge, read_tree
+from ctrdist.errors import JobError
 from ctrdist.formats.frames import Rows, paths_in
 from ctrdist.model import heads
 from ctrdist.stored.run_folder import RunFolder
@@ -41,6 +42,8 @@ def fit(
         run_dir: By default the job's, or a temporary folder that lasts as long as the model.
         callbacks: Ray Train's `UserCallback`s.
     """
+    if not isinstance(features, Mapping | None):
+        raise JobError("`features` is a dict of each feature's settings, or None to leave it out")
     tree = {} if job is None else read_tree(job)
     folder = ModelFolder(run_dir or tree.get("run_dir"))
     tree = merge(tree, {"run_dir": folder.uri})

@@ -31,8 +31,8 @@ def load_job(source: JobSource, overrides: Iterable[str] = ()) -> Job:
 
 def overridden(tree: Tree, overrides: Iterable[str]) -> Tree:
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key:
+        key, equals, text = str(override).partition("=")
+        if not (isinstance(override, str) and key and equals):
             raise JobError(f"{override!r} is no override; write key=value, as in train.epochs=2")
         tree = with_key(tree, key, parse_yaml(text, override))
     return tree

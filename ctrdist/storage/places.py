@@ -27,6 +27,8 @@ def is_local(uri: str) -> bool:
 
 def absolute(uri: str | os.PathLike[str]) -> str:
     """A name that means the same in a process with another working directory."""
+    if not isinstance(uri, str | os.PathLike):
+        raise JobError(f"a path or a URI is needed, not a value of the type {type(uri).__name__}")
     uri = os.fspath(uri).removeprefix("file://")
     return os.path.abspath(os.path.expanduser(uri)) if is_local(uri) else uri.rstrip("/")
 

@@ -33,7 +33,7 @@ def complete_job(
     Each of `labels` becomes a task, unless one of the job's tasks has that label. `amendments`
     change the features, whether inferred or given: see `_amended`.
     """
-    if "train" not in splits and not _section(tree, "data").get("train"):
+    if "train" not in splits and not paths_in(_section(tree, "data").get("train")):
         raise JobError("fit needs rows to train on: pass them, or name files in data.train")
     if labels:
         names = task_names(map(str, labels))
@@ -130,6 +130,9 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
     patterns = paths_in(data["train"]) or []
     no_features = [str(column) for column in (data.get("weight"), split.get("column")) if column]
     settled = [*no_features, *map(str, amended)]
+    if tree.get("task", "binary") != "binary":
+        settled += labels
+    settled += [label for name, label in tasks.items() if "kind" in _section(tree["tasks"], name)]
     text, decisions, doubts = draft_job(
         patterns, tree["run_dir"], labels, positive, bool(tasks), data, settled
     )

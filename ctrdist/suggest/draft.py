@@ -48,7 +48,7 @@ def draft_job(
     """With no `labels`, one is guessed. Several become `tasks`, and so does one with `as_tasks`.
 
     `given` has keys of `data`. Those that say how text is read, such as `encoding`, are obeyed.
-    The caller has its own use for the `settled` columns, so they aren't said to be left out.
+    The caller has its own use for the `settled` columns, so they get no notes but of leaks.
     """
     sample = take_sample(patterns, _text_settings(given or {}))
     if positive is not None and len(labels) > 1:
@@ -65,7 +65,7 @@ def draft_job(
     if not any(guess.settings for guess in guesses.values()):
         reasons = "".join(f"\n{reason}" for reason in left_out)
         raise JobError(f"{patterns[0]} has no column to learn from, besides its label{reasons}")
-    doubts = _doubts(sample, targets, guesses)
+    doubts = _doubts(sample, targets, guesses, settled)
 
     recipe = _recipe(sample.rows)
     data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
@@ -121,10 +121,14 @@ def _guess(name: str, sample: Sample) -> Guess:
 
 
 def _doubts(
-    sample: Sample, targets: Mapping[str, LabelGuess], guesses: Mapping[str, Guess]
+    sample: Sample,
+    targets: Mapping[str, LabelGuess],
+    guesses: Mapping[str, Guess],
+    settled: Collection[str],
 ) -> list[str]:
-    doubts = [target.doubt for target in targets.values() if target.doubt]
-    doubts += [f"{name!r}: {guess.doubt}" for name, guess in guesses.items() if guess.doubt]
+    by_column = {name: target.doubt for name, target in targets.items() if target.doubt}
+    by_column |= {name: f"{name!r}: {one.doubt}" for name, one in guesses.items() if one.doubt}
+    doubts = [doubt for name, doubt in by_column.items() if fold(name) not in map(fold, settled)]
     for label, target in targets.items():
         which = f" (the label {label!r})" if len(targets) > 1 else ""
         doubts += [f"{warning}{which}" for warning in leaks(sample, target, guesses)]

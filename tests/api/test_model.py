@@ -78,3 +78,16 @@ def test_the_curve_is_the_log_as_flat_rows(model, tmp_path):
     assert pickle.loads(pickle.dumps(model)).curve == model.curve
     model.export(tmp_path / "bundle")
     assert ctrdist.load(tmp_path / "bundle").curve == []
+
+
+def test_an_argument_of_the_wrong_type_is_refused(model, tmp_path):
+    with pytest.raises(JobError, match=r"a path or a URI is needed, not .* TrainedModel"):
+        api.compare(model, model, DAYS[1])
+    with pytest.raises(JobError, match="a path or a URI is needed"):
+        api.report([model], tmp_path / "page.html")
+    with pytest.raises(JobError, match="is no override"):
+        model.update(DAYS[1], {"train": {"lr": 0.1}})
+    with pytest.raises(JobError, match="`features` is a dict"):
+        ctrdist.fit(DAYS[0], features=["user"])
+    with pytest.raises(JobError, match=r"name files in data\.train"):
+        ctrdist.fit(job={"data": {"train": DAYS[0]}})

@@ -72,3 +72,11 @@ def test_a_run_that_began_without_answers_about_its_text_gets_none(tmp_path):
     (tmp_path / "job.yaml").write_text("data: {format: auto, delimiter: null}")
     data = completed(tmp_path, path)[0].data
     assert (data.format, data.delimiter, data.header) == ("auto", None, None)
+
+
+def test_nothing_is_in_doubt_that_the_caller_has_said(tmp_path):
+    rows = ROWS.assign(label=[n % 5 for n in range(200)])
+    assert "the task is regression" in completed(tmp_path, rows)[1]
+    assert "the task is regression" not in completed(tmp_path, rows, task="poisson")[1]
+    assert "Unsure: 'age'" in completed(tmp_path)[1]
+    assert "Unsure: 'age'" not in completed(tmp_path, amendments={"age": {"kind": "numeric"}})[1]
