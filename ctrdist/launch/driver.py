@@ -135,7 +135,7 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
         raise JobError("the job has no `tune` section; see docs/tuning.md")
     numbers = range(job.tune.trials)
     concurrent = job.tune.concurrent
-    job = settled(job, f"{job.run_dir}/trials/0").job  # so that all trials get the same defaults
+    job = settled(job, job.folder.trial(0).uri).job  # so that all trials get the same defaults
     if "valid" not in job.data.splits:
         raise JobError("tune needs data.valid, or data.split.valid")
     for number in numbers:
