@@ -12,6 +12,7 @@ from ctrdist.config.section import listed
 from ctrdist.config.yaml_text import parse_yaml
 from ctrdist.errors import JobError, suggestion
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.python_rows import PythonRows
 from ctrdist.features.sources import wanted_columns
 from ctrdist.formats.columns import fold
 from ctrdist.formats.files import find_files
@@ -51,7 +52,8 @@ def complete_job(
     files = {}
     for split, rows in splits.items():
         wanted = wanted_columns(encoder, split) if encoder else None
-        files[split] = as_files(rows, f"{tree['run_dir']}/rows/{split}", wanted)
+        written = PythonRows(encoder).written(rows) if encoder else rows
+        files[split] = as_files(written, f"{tree['run_dir']}/rows/{split}", wanted)
     tree = merge(tree, {"data": files})
     if not encoder:
         tree = merge(_suggested(tree, log, amendments or {}), tree)

@@ -80,3 +80,10 @@ def test_nothing_is_in_doubt_that_the_caller_has_said(tmp_path):
     assert "the task is regression" not in completed(tmp_path, rows, task="poisson")[1]
     assert "Unsure: 'age'" in completed(tmp_path)[1]
     assert "Unsure: 'age'" not in completed(tmp_path, amendments={"age": {"kind": "numeric"}})[1]
+
+
+def test_a_float_beside_text_with_decimal_commas_keeps_its_value(tmp_path):
+    rows = pd.DataFrame({"label": [0, 1], "price": [2.125, "1.348,5"]})
+    price = {"kind": "numeric", "decimal": ",", "buckets": 2}
+    job, _ = completed(tmp_path, rows, features={"price": price})
+    assert pd.read_parquet(job.data.train[0])["price"].tolist() == ["2,125", "1.348,5"]
