@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +39,10 @@ _ONEDNN_ROWS = 64
 """oneDNN repacks the weights in each call, which costs more than it gains on fewer rows."""
 Scores: TypeAlias = Any
 """A NumPy array. For a job with `tasks`, a dict of them by task."""
+
+
+def _numbered(row: int) -> str:
+    return f"row {row + 1}"
 
 
 class _OneDNN(TorchFunctionMode):
@@ -93,7 +97,7 @@ class Predictor:
             yield self._forward(*inputs)
 
     def joined_scores(self, block_logits: Iterable[Tensor]) -> Scores:
-        return self._scores(self._joined(block_logits))
+        return self._scores(self._joined(block_logits), _numbered)
 
     def vectors(self, field: str, values: Iterable[Any]) -> np.ndarray:
         """[values, dim]: the embedding of each value of a field, at the feature's own `dim`.
@@ -126,8 +130,9 @@ class Predictor:
         drift.count(self.encoder, raw, values, ids)
         return self.encoder.table(values, ids, len(raw.lines))
 
-    def scores(self, encoded: pa.Table) -> Scores:
-        return self._scores(self.task_logits(encoded))
+    def scores(self, encoded: pa.Table, place: Callable[[int], str] = _numbered) -> Scores:
+        """`place` names a row in a message."""
+        return self._scores(self.task_logits(encoded), place)
 
     def logits(self, encoded: pa.Table) -> Tensor:
         """[rows]: those of the first task."""
@@ -191,8 +196,12 @@ class Predictor:
             raw.refuse_bad_rows()
             yield self.encoded(raw, values, drift)
 
-    def _scores(self, logits: Tensor) -> Scores:
+    def _scores(self, logits: Tensor, place: Callable[[int], str]) -> Scores:
         scores = np.ascontiguousarray(self.network.scores(logits).numpy().T)
+        is_finite = np.isfinite(scores)
+        if not is_finite.all():
+            row = int(is_finite.all(0).argmin())
+            raise JobError(f"{place(row)} has numbers so large that its score is not finite")
         return dict(zip(self.job.tasks, scores, strict=True)) if self.job.tasks else scores[0]
 
     def _joined(self, blocks: Iterable[Tensor]) -> Tensor:

@@ -22,7 +22,7 @@ from ctrdist.features import cells
 from ctrdist.features.encoder import Encoder
 from ctrdist.formats.arrays import plain, printable
 from ctrdist.formats.files import Chunk, Piece, Span, find_files, format_of, group_files
-from ctrdist.formats.parse import parse
+from ctrdist.formats.parse import Raw, parse
 from ctrdist.prepare.engine import Engine
 from ctrdist.score.drift import Drift
 from ctrdist.score.encoding import optional_columns
@@ -63,8 +63,8 @@ class Scoring:
         predictor = Predictor(self.bundle)
         spans = (Span(number, file) for number, file in enumerate(self.files))
         read = chunks_of(spans, self.data, self.wanted)
-        for encoded, kept in ahead(functools.partial(self._encode, predictor, self.drift), read):
-            yield _scored(predictor, encoded, kept)
+        for raw, encoded in ahead(functools.partial(self._encode, predictor, self.drift), read):
+            yield self._scored(predictor, raw, encoded)
 
     def _spread(self, engine: Engine) -> Iterator[pa.Table]:
         """Scored pieces arrive in any order, so they are buffered on disk and then sorted."""
@@ -83,16 +83,19 @@ class Scoring:
         predictor = _shared_predictor(self.bundle, repr(self.manifest.files))
         drift = Drift({})
         encoded = (self._encode(predictor, drift, chunk) for chunk in piece.chunks)
-        return piece.name, [_scored(predictor, *part) for part in encoded], drift
+        return piece.name, [self._scored(predictor, *part) for part in encoded], drift
 
-    def _encode(
-        self, predictor: Predictor, drift: Drift, chunk: Chunk
-    ) -> tuple[pa.Table, dict[str, pa.Array]]:
+    def _encode(self, predictor: Predictor, drift: Drift, chunk: Chunk) -> tuple[Raw, pa.Table]:
         raw = parse(chunk, self.wanted, self.data.label)
         values = predictor.encoder.read(raw)
         raw.refuse_bad_rows()
+        return raw, predictor.encoded(raw, values, drift)
+
+    def _scored(self, predictor: Predictor, raw: Raw, encoded: pa.Table) -> pa.Table:
+        scores = predictor.scores(encoded, raw.place)
+        columns = scores.values() if predictor.job.tasks else [scores]
         kept = {name: _decoded(raw.columns[name]) for name in self.keep}
-        return predictor.encoded(raw, values, drift), kept
+        return pa.table(kept | dict(zip(predictor.job.score_names, columns, strict=True)))
 
 
 def _decoded(column: pa.Array) -> pa.Array:
@@ -116,12 +119,6 @@ def _holds_scores(source: storage.Source) -> bool:
 def _shared_predictor(bundle: str, contents: str) -> Predictor:
     """One predictor per process. `contents` is in the cache key, so a replaced bundle reloads."""
     return Predictor(open_bundle(bundle, shared=True))
-
-
-def _scored(predictor: Predictor, encoded: pa.Table, kept: dict[str, pa.Array]) -> pa.Table:
-    scores = predictor.scores(encoded)
-    columns = scores.values() if predictor.job.tasks else [scores]
-    return pa.table(kept | dict(zip(predictor.job.score_names, columns, strict=True)))
 
 
 def _write(file: BinaryIO, tables: Iterable[pa.Table], empty: pa.Schema, as_csv: bool) -> int:

@@ -223,9 +223,6 @@ def _scores(
         blocks.append(logits)
     scores = predictor.joined_scores(blocks)
     by_task = list(scores.values()) if predictor.job.tasks else [scores]
-    if not all(np.isfinite(task_scores).all() for task_scores in by_task):
-        row = np.isfinite(by_task).all(0).argmin() + 1
-        raise JobError(f"row {row} has numbers so large that its score is not finite")
     return dict(zip(predictor.job.score_names, by_task, strict=True))
 
 

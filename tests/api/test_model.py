@@ -91,3 +91,17 @@ def test_an_argument_of_the_wrong_type_is_refused(model, tmp_path):
         ctrdist.fit(DAYS[0], features=["user"])
     with pytest.raises(JobError, match=r"name files in data\.train"):
         ctrdist.fit(job={"data": {"train": DAYS[0]}})
+
+
+def test_a_score_that_is_not_finite_is_refused_in_memory_and_from_a_file(tmp_path):
+    rows = pd.DataFrame({"price": [1.0, 2.0] * 50, "label": [1, 5] * 50, "site": "a"})
+    features = {"price": {"kind": "numeric", "scale": "none"}, "site": {}}
+    job = JOB | {"task": "poisson", "features": features}
+    ctrdist.fit(rows, job=job).export(tmp_path / "bundle")
+    extremes = pd.DataFrame({"price": [1.0, 3e38, -3e38], "site": "a"})
+    with pytest.raises(JobError, match=r"row [23] has numbers so large"):
+        ctrdist.load(tmp_path / "bundle").predict(extremes)
+    extremes.to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(JobError, match=r"rows.csv, line [34] has numbers so large"):
+        api.predict(tmp_path / "bundle", tmp_path / "rows.csv", tmp_path / "scores.csv")
+    assert not (tmp_path / "scores.csv").exists()
