@@ -42,12 +42,15 @@ class FbgemmKernel:
         self.lookups = kernel.lookups
         self._module = kernel.module
         self._output = torch.empty(0)
+        # On CUDA, the backward pass adds each table's first row to its ids, in the ids' own type.
+        rows = sum(len(table.weight) for table in kernel.tables)
+        self._id_type = torch.int32 if rows < 2**31 else torch.int64
         self._offsets = functools.lru_cache(4)(
-            lambda bags: torch.arange(bags + 1, dtype=torch.int32, device=device)
+            lambda bags: torch.arange(bags + 1, dtype=self._id_type, device=device)
         )
 
     def look_up(self, ids: Tensor) -> Tensor:
-        self._output = self._module(ids.reshape(-1), self._offsets(ids.numel()))
+        self._output = self._module(ids.reshape(-1).to(self._id_type), self._offsets(ids.numel()))
         return self._output.detach()
 
     def update(self, gradients: Tensor) -> None:
