@@ -22,6 +22,8 @@ class Jagged:
 
     def spread(self, x: Tensor) -> Tensor:
         """[batch, width] → [positions, width]: each position gets its row's value."""
+        if x.requires_grad:  # the backward pass sums over a row, which CUDA would do in bf16
+            return x.float().index_select(0, self._rows).to(x.dtype)
         return x.index_select(0, self._rows)
 
     def sum(self, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import leaky_relu
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ctrdist.config.model import Model
 from ctrdist.model.positions import Jagged, Padded
@@ -78,3 +79,25 @@ def test_a_head_gets_a_history_oldest_first_and_then_zeros(padded):
     history, at = laid_out(torch.arange(1.0, 9)[:, None], padded)
     expected = [[1, 2, 3, 0, 0], [0] * 5, [4, 0, 0, 0, 0], [5, 6, 7, 8, 0], [0] * 5]
     assert at.padded(history, 5)[:, :, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["din", "bst"])
+def test_sums_over_a_history_are_in_fp32_in_both_passes(name):
+    """CUDA adds in the tensor's own type, and bf16 stops counting at 256."""
+    types = []
+
+    class Sums(TorchDispatchMode):
+        def __torch_dispatch__(self, func, _, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.index_add, torch.ops.aten.index_add_):
+                types.append(args[0].dtype)
+            return func(*args, **kwargs or {})
+
+    layer = LAYERS[name](Model(), WIDTH, max(LENGTHS))
+    at = Jagged(torch.tensor(LENGTHS), sum(LENGTHS))
+    history = torch.randn(sum(LENGTHS), WIDTH, requires_grad=True)
+    candidate = torch.randn(len(LENGTHS), WIDTH, requires_grad=True)
+    with Sums():
+        with torch.autocast("cpu", torch.bfloat16):
+            pooled = layer(history, candidate, at)
+        pooled.sum().backward()
+    assert len(types) > 2 and set(types) == {torch.float32}
