@@ -1,7 +1,7 @@
 """The head's forward and backward pass over one rank's rows."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from ctrdist.tables.exchange import Groups
 from ctrdist.train import runtime
 from ctrdist.train.feed import DeviceBatch
 from ctrdist.train.totals import BatchSums
+
+_Passed = tuple[Tensor, Tensor | None, Sequence[Tensor]]
 
 
 class HeadInputs(NamedTuple):
@@ -70,6 +72,8 @@ class HeadPasses:
             if self._compiled:
                 torch.compiler.cudagraph_mark_step_begin()
             scale = self._constant(1 / batch_rows)
+            if self._layout.histories:
+                passes = functools.partial(self._through_histories, passes)
             loss, offset_sums, gradients = passes(
                 wanted, scale, self.last_inputs, batch.labels, batch.weights
             )
@@ -109,6 +113,37 @@ class HeadPasses:
             pooled = self._network.inputs.pool_histories(groups, positions)
         return HeadInputs(batch.dense_features, pooled)
 
+    def _through_histories(
+        self,
+        passes: Callable[..., _Passed],
+        wanted: list[Tensor],
+        scale: Tensor,
+        inputs: HeadInputs,
+        labels: Tensor,
+        weights: Tensor | None,
+    ) -> _Passed:
+        """Runs `passes` from the pooled histories on, and then the pooling's backward pass.
+
+        So `passes` sees no tensor whose shape changes with the batch, and is compiled only once.
+        """
+        cut = _detached(inputs.pooled)
+        count = len(self.parameters)
+        loss, offset_sums, gradients = passes(
+            [*self.parameters, *_vectors_of(cut)],
+            scale,
+            HeadInputs(inputs.dense_features, cut),
+            labels,
+            weights,
+        )
+        of_pooling = torch.autograd.grad(
+            _vectors_of(inputs.pooled), wanted, gradients[count:], allow_unused=True
+        )
+        dense = [
+            of_head if more is None else of_head + more
+            for of_head, more in zip(gradients[:count], of_pooling[:count], strict=True)
+        ]
+        return loss, offset_sums, [*dense, *of_pooling[count:]]
+
     def _passes(
         self,
         wanted: list[Tensor],
@@ -116,7 +151,7 @@ class HeadPasses:
         inputs: HeadInputs,
         labels: Tensor,
         weights: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
+    ) -> _Passed:
         """The summed loss, the offset's sums, and the gradients of `scale` times that loss."""
         network = self._network
         with torch.autocast(self._device.type, torch.bfloat16, self._bf16):
@@ -137,6 +172,20 @@ class HeadPasses:
         if weights is not None:
             losses = losses * weights[:, None]
         return losses.sum()
+
+
+def _detached(pooled: Pooled) -> Pooled:
+    """The same values, at which a backward pass ends."""
+    groups = {name: group.detach().requires_grad_() for name, group in pooled.groups.items()}
+    sequences = {
+        name: sequence._replace(vectors=sequence.vectors.detach().requires_grad_())
+        for name, sequence in pooled.sequences.items()
+    }
+    return Pooled(groups, sequences)
+
+
+def _vectors_of(pooled: Pooled) -> list[Tensor]:
+    return [*pooled.groups.values(), *(sequence.vectors for sequence in pooled.sequences.values())]
 
 
 def _squared_norm(tensors: Sequence[Tensor]) -> Tensor:

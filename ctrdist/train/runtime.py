@@ -147,7 +147,6 @@ def compiled(function: Callable[..., Any], device: torch.device) -> Callable[...
     """Compiles for fixed shapes, and on a GPU into CUDA graphs.
 
     A `torch.autograd.grad` in `function` joins the forward pass's graph, so both are one launch.
-    If it goes on into earlier tensors, such as pooled histories, it stays a graph of its own.
     """
     mode = "reduce-overhead" if device.type == "cuda" else None
     with_backward = torch._dynamo.config.patch(trace_autograd_ops=True)

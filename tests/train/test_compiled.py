@@ -51,7 +51,7 @@ POSITION = {"features.place": {"columns": "age", "train_only": True}}
         (SINGLE | NUMBERS | {"model.name": "ipnn"}, make_job, True),
         (SINGLE | POSITION | {"model.name": "dcnv2"}, make_job, True),
         ({"model.head": f"{__name__}:WithGraphBreak"}, make_job, False),
-        ({"model.sequence": "din"}, ranker_job, False),
+        ({"model.sequence": "din"}, ranker_job, True),
     ],
     ids=["ipnn", "dcnv2", "graph break", "histories"],
 )
@@ -62,11 +62,12 @@ def test_both_passes_are_one_graph_where_they_can_be(tmp_path, changes, make, is
             for number, batch in enumerate(batches):
                 trainer.step(batch, number, trainer.job.train.batch_size)
         separate = any("CompiledFunctionBackward" in event.name for event in profile.events())
-        return {s.name: s.tensor.cpu() for s in trainer.state()}, separate
+        graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        return {s.name: s.tensor.cpu() for s in trainer.state()}, separate, graphs
 
     changes = changes | {"train.optimizer": "sgd", "tables.initial_sum": 1}
-    (((compiled, separate), (eager, _)),) = both(tmp_path, changes, 1, train, make)
-    assert separate != is_one_graph
+    (((compiled, separate, graphs), (eager, *_)),) = both(tmp_path, changes, 1, train, make)
+    assert separate != is_one_graph and (graphs == 1) == is_one_graph
     assert_same(compiled, eager, 1e-4)
 
 
