@@ -15,7 +15,7 @@ from ctrdist.base.threads import repeating
 from ctrdist.config.job import Job
 from ctrdist.launch.restarts import restarting
 from ctrdist.launch.stopping import SAVING
-from ctrdist.train import status
+from ctrdist.train import runtime, status
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.status import Display, Status
 
@@ -54,7 +54,9 @@ def _as_worker(job: Job) -> Iterator[torch.device]:
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(process.environment(loopback | job.resources.env))
+        stack.enter_context(
+            process.environment(runtime.NCCL_ENVIRONMENT | loopback | job.resources.env)
+        )
         stack.enter_context(process.attribute(sys, "excepthook", sys.excepthook))  # torch wraps it
         stack.enter_context(torch.random.fork_rng([device] if cuda else []))
         stack.enter_context(torch.enable_grad())

@@ -17,6 +17,8 @@ KERNELS = dict.fromkeys(("1.8.0", "1.6.0"), ("sm_80", "sm_90a", "sm_100a"))
 """What PyPI's wheels of fbgemm-gpu are compiled for. They hold no PTX for other cards. Other
 builds, such as 1.8.0+cu126, are not listed, and no card is refused for them."""
 COMPILE_FROM_ROWS = 5_000_000
+NCCL_ENVIRONMENT = {"TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
+"""NCCL's watchdog would abort the process on a CUDA error, which then looks like a lost worker."""
 _HERE = "this machine"
 
 

@@ -26,7 +26,7 @@ from ctrdist.launch.restarts import Lost, restarting
 from ctrdist.launch.stopping import SAVING
 from ctrdist.launch.watchdog import who_hung
 from ctrdist.model import heads
-from ctrdist.train import status
+from ctrdist.train import runtime, status
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.status import Display
 
@@ -128,7 +128,7 @@ def _ray_trainer(
 
     packed = cloudpickle.dumps(run)
     least, most = resources.worker_range
-    environment = {"OMP_NUM_THREADS": str(needs.threads)} | resources.env
+    environment = runtime.NCCL_ENVIRONMENT | {"OMP_NUM_THREADS": str(needs.threads)} | resources.env
     return DataParallelTrainer(
         lambda: unpack_and_run(packed),
         backend_config=SharedDevices(),
