@@ -1,9 +1,10 @@
 """An S3 on loopback that is as slow to answer as a real one, and can be down.
 
 Its buckets are the sub-folders of a folder. It has S3's limits on parts and on a listing's page,
-and its conditional writes.
+its conditional writes, and the checksums that a bucket with Object Lock demands.
 """
 
+import base64
 import contextlib
 import hashlib
 import os
@@ -32,6 +33,9 @@ class FarStore(ThreadingHTTPServer):
     least_part, most_parts, page = 5 * 2**20, 10_000, 1000
     conditions = "kept"
     """Or, as in some stores that speak S3, "ignored" or "refused"."""
+    is_locked = False
+    completions_to_lose = 0
+    """So many uploads are completed, and then answered with an error."""
 
     def __init__(self, folder, delay=0.02):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -39,6 +43,8 @@ class FarStore(ThreadingHTTPServer):
         self.uploads = self.folder / ".uploads"
         self.uploads.mkdir(parents=True, exist_ok=True)
         self.requests, self.refused, self.bytes_sent, self.keys_listed = [], 0, 0, 0
+        self.marks = {}
+        """The `upload` metadata, by an upload's id or an object's key."""
         self.most_at_once = self._at_once = 0
         self._back_at, self._lock = 0, threading.Lock()
         self.changing = threading.Lock()
@@ -147,6 +153,8 @@ class _Handler(BaseHTTPRequestHandler):
         with file:
             stat = os.fstat(file.fileno())
             facts = {"ETag": _etag(stat), "Last_Modified": formatdate(stat.st_mtime, usegmt=True)}
+            if mark := self.server.marks.get(key):
+                facts["x_amz_meta_upload"] = mark
             start, stop = 0, stat.st_size
             if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 start, stop = int(part[1]), min(int(part[2]) + 1, stop)
@@ -188,6 +196,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.xml("ListBucketResult", head + "".join(entries[key] for key in page))
 
     def put(self, key):
+        if self.server.is_locked:
+            checksum = base64.b64encode(hashlib.md5(self.body).digest()).decode()
+            if self.headers.get("Content-MD5") != checksum:
+                return self.fail(400, "InvalidRequest")
         if "uploadId" in self.query:
             if int(number := self.query["partNumber"]) > self.server.most_parts:
                 return self.fail(400, "InvalidArgument")
@@ -203,18 +215,25 @@ class _Handler(BaseHTTPRequestHandler):
             return self.xml("DeleteResult", "")
         if "uploads" in self.query:
             (self.server.uploads / (name := uuid.uuid4().hex)).mkdir()
+            self.server.marks[name] = self.headers.get("x-amz-meta-upload")
             return self.xml("InitiateMultipartUploadResult", f"<UploadId>{name}</UploadId>")
         folder = self.server.uploads / self.query["uploadId"]
+        if not folder.is_dir():
+            return self.fail(404, "NoSuchUpload")
         parts = [folder / n for n in re.findall(r"<PartNumber>(\d+)<", self.body.decode())]
         if any(part.stat().st_size < self.server.least_part for part in parts[:-1]):
             return self.fail(400, "EntityTooSmall")
         self.store(key, map(Path.read_bytes, parts))
         shutil.rmtree(folder)
+        self.server.marks[key] = self.server.marks.pop(folder.name)
+        if self.server.completions_to_lose:
+            self.server.completions_to_lose -= 1
+            return self.fail(500, "InternalError")
         self.xml("CompleteMultipartUploadResult", "<ETag>whole</ETag>")
 
     def delete(self, key):
         if "uploadId" in self.query:
-            shutil.rmtree(self.server.uploads / self.query["uploadId"])
+            shutil.rmtree(self.server.uploads / self.query["uploadId"], ignore_errors=True)
         else:
             self.remove(key)
         self.answer(204)

@@ -4,14 +4,17 @@ Arrow's uploads queue without bound, end at 105 GB and can't be aborted. It read
 two requests, between which the object may be replaced, and it lists whole folders only.
 """
 
+import base64
 import collections
 import contextlib
 import errno
 import functools
+import hashlib
 import io
 import os
 import random
 import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -98,6 +101,8 @@ class Upload(io.RawIOBase):
     def __init__(self, uri: str) -> None:
         self._request = functools.partial(_request, uri=uri)
         self._id: str | None = None
+        self._mark = {"upload": uuid.uuid4().hex}
+        """Metadata by which the object is known to be this upload's."""
         self._unsent = bytearray()
         self._written = 0
         self._parts: list[Future[Any]] = []
@@ -131,9 +136,13 @@ class Upload(io.RawIOBase):
             {"PartNumber": number, "ETag": part.result()["ETag"]}
             for number, part in enumerate(self._parts, 1)
         ]
-        self._request(
-            "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts}
-        )
+        try:
+            self._request(
+                "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts}
+            )
+        except FileNotFoundError:  # the upload is gone too if an earlier try's answer was lost
+            if self._request("head_object")["Metadata"] != self._mark:
+                raise
         self._id = None
 
     def close(self) -> None:
@@ -155,7 +164,8 @@ class Upload(io.RawIOBase):
         return int(2 ** (len(self._parts) // PARTS_PER_SIZE))
 
     def _send_part(self) -> None:
-        self._id = self._id or self._request("create_multipart_upload")["UploadId"]
+        if not self._id:
+            self._id = self._request("create_multipart_upload", Metadata=self._mark)["UploadId"]
         while len(self._under_way) * self._growth >= _PARTS_UNDER_WAY:
             self._under_way.popleft().result()
         part = {"UploadId": self._id, "PartNumber": len(self._parts) + 1, "Body": self._unsent}
@@ -185,6 +195,9 @@ def _request(operation: str, uri: str, **options: Any) -> dict[str, Any]:
 
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     address = {"Bucket": bucket, "Key": key} if key else {"Bucket": bucket}
+    if "Body" in options:  # a bucket with Object Lock demands a checksum
+        digest = hashlib.md5(options["Body"], usedforsecurity=False).digest()
+        options["ContentMD5"] = base64.b64encode(digest).decode()
     settings = _settings()
     for attempt in range(settings.attempts):
         if attempt:

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import itertools
 import json
+import shutil
 import tracemalloc
 
 import pytest
@@ -90,6 +91,37 @@ def test_an_upload_waits_for_a_slow_store(far_store, monkeypatch):
     tracemalloc.stop()
     assert (far_store.bucket / "file").stat().st_size == 100 * MIB
     assert peak < 30 * MIB and far_store.most_at_once > 4  # the store's own copies count too
+
+
+@pytest.fixture
+def small_parts(far_store, monkeypatch):
+    monkeypatch.setattr(s3, "PART_BYTES", 16)
+    far_store.least_part = 16
+
+
+@pytest.mark.parametrize("size", [0, 5, 50])
+def test_a_bucket_with_object_lock_gets_its_checksums(far_store, small_parts, size):
+    far_store.is_locked = True
+    storage.write("s3://far/file", bytes(size))
+    assert storage.read("s3://far/file") == bytes(size)
+
+
+def test_an_upload_whose_last_answer_was_lost_has_succeeded(far_store, small_parts):
+    far_store.completions_to_lose = 1
+    storage.write("s3://far/file", bytes(50))
+    assert storage.read("s3://far/file") == bytes(50) and not far_store.completions_to_lose
+
+
+def test_an_upload_that_was_aborted_does_not_pass_for_the_earlier_object(far_store, small_parts):
+    storage.write("s3://far/file", bytes(50))
+
+    def abort(request):
+        if request.method == "POST" and "uploadId" in request.query:
+            shutil.rmtree(far_store.uploads / request.query["uploadId"])
+
+    far_store.before = abort
+    with pytest.raises(OSError, match="NoSuchUpload"):
+        storage.write("s3://far/file", b"x" * 50)
 
 
 def test_parts_grow_so_that_the_largest_object_fits(far_store, monkeypatch):
