@@ -10,7 +10,10 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+from xml.etree import ElementTree
 
 import torch
 
@@ -21,7 +24,8 @@ SPEED = "benchmarks.speed --models deepfm --steps-only --rounds 5 --batch"
 PARTS = {
     "parity": f"{PYTEST} tests/train/test_parity.py",  # includes fused Adam
     "single-ids": f"{PYTEST} tests/tables/test_fixed_exchange.py",
-    "ray": f"{PYTEST} tests/launch/on_ray/test_train.py -k default_device",
+    "default-device": f"{PYTEST} tests/launch/on_ray/test_train.py -k default_device",
+    "ray": f"{PYTEST} tests/launch/on_ray/test_library.py -k ray_worker_gives_the_same_bits",
     "compiled": f"{PYTEST} tests/train/test_compiled.py",  # bf16, dropout and batch norm
     "resume": f"{PYTEST} tests/checkpoint/test_resume.py",
     "plans": f"{PYTEST} tests/tables/test_cuda_plans.py",  # includes host-memory tables
@@ -37,6 +41,23 @@ PARTS = {
 }
 
 
+def verdict_of(command: str) -> str:
+    """Runs a part. It is "ok" only if nothing in it failed or was skipped."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        environment = os.environ | {
+            "CTRDIST_TEST_DEVICE": "cuda",
+            "PYTHONUNBUFFERED": "1",
+            "PYTEST_ADDOPTS": f"--junitxml={report}",
+        }
+        if subprocess.call([sys.executable, "-m", *command.split()], env=environment):
+            return "FAILED"
+        if not report.exists():  # a benchmark
+            return "ok"
+        counts = ElementTree.parse(report).getroot()[0].attrib
+    return "ok" if counts["skipped"] == "0" else f"{counts['skipped']} of {counts['tests']} skipped"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(PARTS)}")
@@ -46,15 +67,14 @@ def main() -> int:
     if not torch.cuda.is_available():
         print("torch finds no GPU, so nothing was checked.")
         return 1
-    environment = os.environ | {"CTRDIST_TEST_DEVICE": "cuda", "PYTHONUNBUFFERED": "1"}
     print(workload.hardware(), flush=True)
     verdicts, failed = [], False
     for name in names:
         print(f"\n## {name}", flush=True)
         began = time.monotonic()
-        status = subprocess.call([sys.executable, "-m", *PARTS[name].split()], env=environment)
-        failed |= bool(status)
-        verdicts.append(f"{name}: {'FAILED' if status else 'ok'}, {time.monotonic() - began:.0f} s")
+        verdict = verdict_of(PARTS[name])
+        failed |= verdict == "FAILED"
+        verdicts.append(f"{name}: {verdict}, {time.monotonic() - began:.0f} s")
         print(verdicts[-1], flush=True)
     print("\n## Summary", *verdicts, sep="\n")
     return int(failed)
