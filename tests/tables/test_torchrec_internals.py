@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed import comm, embeddingbag
 
-from ctrdist import train
 from ctrdist.loading.batch import read_ahead
 from ctrdist.tables import torchrec_internals
 from ctrdist.train import runtime
@@ -58,7 +57,9 @@ def test_the_file_names_every_supported_version():
         assert torchrec.removesuffix(".0") in torchrec_internals.__doc__
 
 
-def test_no_other_file_of_train_uses_a_private_attribute():
-    for path in Path(train.__file__).parent.glob("*.py"):
-        owners = set(re.findall(r"(\w+)(?:\.[a-z]\w*)*\._(?!replace)[a-zA-Z]", path.read_text()))
+def test_no_other_file_of_train_or_tables_uses_a_private_attribute():
+    private = r"(\w+)(?:\.[a-z]\w*)*\._(?!replace|fields)[a-zA-Z]"  # those two are a named tuple's
+    package = Path(torchrec_internals.__file__).parents[1]
+    for path in [*package.glob("train/*.py"), *package.glob("tables/*.py")]:
+        owners = set(re.findall(private, path.read_text()))
         assert path.stem == "torchrec_internals" or owners <= {"self", "torch"}, path
