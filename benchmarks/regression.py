@@ -20,7 +20,7 @@ from ctrdist.prepare.summary import aligned
 ROOT = Path(__file__).parents[1]
 ROWS = 500_000
 MEASURES = {
-    "prepare": ("`prepare`, hashed ids, rows/s", 9),
+    "prepare": ("`prepare`, hashed ids, rows/s", 25),
     "count_and_prepare": ("`prepare`, with vocabularies, rows/s", 9),
     "train": ("`train` from Parquet, rows/s", 7),
     "train_compiled": ("`train`, compiled, rows/s", 5),

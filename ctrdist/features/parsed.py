@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctrdist.base.compiled import compiled
+
 BINS = 256
 _BINNED_VALUES = 4096
 """A histogram takes about this many evenly spaced values of each chunk."""
@@ -118,10 +120,14 @@ class Vectors(Parsed):
         return _by_size(self.floats, one_per_row=False)
 
 
+@compiled(nogil=True)
 def float_bits(numbers: np.ndarray) -> np.ndarray:
     """As float32, which text and typed files agree on. Adding 0 turns −0 into 0."""
-    singles = numbers.astype(np.float32) + np.float32(0)
-    return np.where(np.isnan(singles), -1, singles.view(np.int32)).astype(np.int64)
+    bits = np.empty(len(numbers), np.int64)
+    for i in range(len(numbers)):
+        single = np.float32(np.float32(numbers[i]) + np.float32(0))
+        bits[i] = -1 if np.isnan(single) else single.view(np.int32)
+    return bits
 
 
 def spaced(values: np.ndarray) -> np.ndarray:

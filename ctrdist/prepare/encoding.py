@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist import storage
+from ctrdist.base.compiled import compiled
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.parsed import Numbers
 from ctrdist.features.sources import CARRIED, wanted_columns
@@ -209,7 +210,7 @@ def _checksum_of_column(column: pa.ChunkedArray) -> int:
     total = 0
     for chunk in column.chunks:
         values = chunk.values if pa.types.is_nested(chunk.type) else chunk
-        total += int(np.asarray(values).view(np.uint32).sum())
+        total += _sum(np.asarray(values).view(np.uint32))
     return total
 
 
@@ -217,4 +218,13 @@ def _checksum_of_numbers(numbers: np.ndarray, chosen: np.ndarray) -> int:
     """The sum of the bit patterns of the chosen float32 numbers that are not missing."""
     is_counted = chosen & ~np.isnan(numbers)
     # A product has no branch to mispredict, as `np.where` and indexing by a mask have.
-    return int((numbers.view(np.uint32) * is_counted).sum())
+    return int(_sum(numbers.view(np.uint32) * is_counted))
+
+
+@compiled(nogil=True)
+def _sum(bits: np.ndarray) -> int:
+    """NumPy would first copy them to a wider type, in small blocks."""
+    total = 0
+    for i in range(len(bits)):
+        total += bits[i]
+    return total

@@ -6,6 +6,7 @@ pieces that have one.
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -144,7 +145,8 @@ def _work_unless_done(work: Callable[[Piece], Receipt], receipts: str, piece: Pi
         return dict(storage.read_json(uri))
     finished = FinishedPiece(name=piece.name, file_bytes=piece.file_bytes, last=piece.last)
     receipt = work(piece) | finished.model_dump()
-    storage.write_json(uri, receipt)
+    # With an indent, as `write_json` has, Python's slow encoder would write the histograms.
+    storage.write(uri, json.dumps(receipt, allow_nan=False).encode())
     return receipt
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ctrdist.base.compiled import compiled
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.parsed import BINS, spaced
 from ctrdist.prepare.examples import Examples
@@ -45,16 +46,14 @@ class Profile:
         labels = np.where(known, examples.labels, 0).astype(float)
         moments = known, weights, weights * weights, weights * labels, weights * labels * labels
         self.labels = self.labels + np.stack([moment.sum(1, dtype=float) for moment in moments], 1)
+        sampled_labels = np.where(spaced(known[0]), spaced(labels[0]), np.nan)
         for name, parsed in examples.values.items():
             binned = parsed.binned()
             if binned is None:
                 continue
-            _add(self.histograms, name, np.bincount(binned.bins[binned.present], minlength=BINS))
+            _add(self.histograms, name, _histogram(binned.bins, binned.present))
             if binned.one_per_row:
-                terms = (np.where(binned.present, spaced(x), 0) for x in (known[0], labels[0]))
-                _add(
-                    self.slices, name, np.stack([np.bincount(binned.bins, x, BINS) for x in terms])
-                )
+                _add(self.slices, name, _slice_sums(binned.bins, binned.present, sampled_labels))
 
     def add(self, other: "Profile") -> None:
         self.rows += other.rows
@@ -89,6 +88,25 @@ class Profile:
             RowSample.from_stored(stored["sample"]),
             RowSample.from_stored(stored["held_out"]),
         )
+
+
+@compiled(nogil=True)
+def _histogram(bins: np.ndarray, present: np.ndarray) -> np.ndarray:
+    counts = np.zeros(BINS, np.int64)
+    for i in range(len(bins)):
+        counts[bins[i]] += present[i]
+    return counts
+
+
+@compiled(nogil=True)
+def _slice_sums(bins: np.ndarray, present: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[2, BINS]: the rows with a label that is not NaN, and the sum of their labels."""
+    sums = np.zeros((2, BINS))
+    for row in range(len(bins)):
+        if present[row] and not np.isnan(labels[row]):
+            sums[0, bins[row]] += 1
+            sums[1, bins[row]] += labels[row]
+    return sums
 
 
 def _add(totals: dict[str, np.ndarray], name: str, counts: np.ndarray) -> None:

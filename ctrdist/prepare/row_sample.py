@@ -6,6 +6,7 @@ of rows that hold it, or in none (a bottom-k sketch; Beyer et al., 2007).
 
 import base64
 import dataclasses
+import functools
 import math
 import zlib
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ctrdist.base.compiled import compiled
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import crossed_keys
 from ctrdist.features.parsed import float_bits
@@ -36,11 +38,17 @@ def row_hashes(encoder: Encoder, examples: Examples) -> np.ndarray:
     count = len(examples.raw.lines)
     total = np.zeros(count, np.int64)
     for number, labels in enumerate(examples.labels):
-        total += float_bits(labels) * _salt(f"label {number}")
+        _add_salted(total, float_bits(labels), _salt(f"label {number}"))
     for field in encoder.served_fields:
         if not (field.crosses or field.feature.added):
-            total += examples.values[field.name].row_sums(count) * _salt(field.name)
+            _add_salted(total, examples.values[field.name].row_sums(count), _salt(field.name))
     return crossed_keys(total, np.zeros(count, np.int32))
+
+
+@compiled(nogil=True)
+def _add_salted(total: np.ndarray, values: np.ndarray, salt: np.int64) -> None:
+    for row in range(len(total)):
+        total[row] += values[row] * salt
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,7 @@ class RowSample:
         return Estimate(float(weights[chosen].sum()) / total, error)
 
 
+@functools.cache
 def _salt(name: str) -> np.int64:
     """An odd factor for each field, so that the same values in other columns make another row."""
     seed = np.array([zlib.crc32(name.encode())], np.int64)

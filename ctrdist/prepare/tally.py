@@ -38,7 +38,8 @@ class Tally:
             field_encoder, parsed = encoder.by_field[field.name], examples.values[field.name]
             marks = field_encoder.marks(parsed, ids.get(field.name), chosen)
             if field.hash_size and split == "train":
-                chosen_keys = np.where(parsed.by_id(chosen), field_encoder.keys(parsed), 0)
+                keys = field_encoder.keys(parsed)
+                chosen_keys = keys if chosen.all() else np.where(parsed.by_id(chosen), keys, 0)
                 self._merge_sketch(field.name, sketch(chosen_keys))
             for statistic, count in marks.counts().items():
                 self.counts[tally_key(split, statistic, field.name)] += count
