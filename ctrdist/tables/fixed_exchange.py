@@ -72,7 +72,7 @@ class FixedIds(NamedTuple):
 class _Permutation(NamedTuple):
     """Between the flat vectors as they arrive, and the flat groups. None if the orders agree.
 
-    An index counts in runs of `FixedExchange._run_floats` floats.
+    An index counts in runs of floats, as long as the greatest divisor of all widths.
     """
 
     to_groups: Tensor | None
