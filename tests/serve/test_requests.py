@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,9 +46,10 @@ def general(predictor, rows, drift=None):
     return predictor.predict(tuple(rows), drift=drift)  # a tuple never takes the fast path
 
 
-def logits_of(predictor, rows):
-    """Unlike scores, they are given where they overflow too."""
-    return np.concatenate(list(predictor.block_logits(rows)))
+def unchecked_scores(predictor, rows):
+    """Like `predict`, which would refuse those that overflow."""
+    logits = torch.cat(list(predictor.block_logits(rows)))
+    return predictor.network.scores(logits).numpy()
 
 
 def is_fast(predictor, rows, shared=None):
@@ -75,10 +77,8 @@ def test_the_fast_path_takes_only_values_that_it_scores_as_the_general_path_does
 ):
     rows = [row | change for row, change in zip(make_rows(3), changes, strict=False)]
     if is_fast(predictor, rows):  # then the general path refuses no row
-        alone = [logits_of(predictor, (row,)) for row in rows]
-        assert logits_of(predictor, rows) == pytest.approx(
-            np.concatenate(alone), rel=1e-5, abs=1e-5, nan_ok=True
-        )
+        expected = np.concatenate([unchecked_scores(predictor, (row,)) for row in rows])
+        assert unchecked_scores(predictor, rows) == pytest.approx(expected, abs=1e-6, nan_ok=True)
 
 
 def test_every_form_of_a_request_is_fast_and_counts_the_same_drift(predictor):
