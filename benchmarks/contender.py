@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,24 +17,40 @@ import torch.distributed as dist
 
 from benchmarks import peers
 
+if TYPE_CHECKING:
+    from ctrdist.loading.batch import Batch
+    from ctrdist.train.spec import RunSpec
+
+BATCHES = 32
+"""After so many steps, a contender's batches repeat."""
+
+
+def full_batches(launch: "RunSpec", rank: int, world: int) -> list["Batch"]:
+    """`BATCHES` of a rank's batches. An epoch's short last one would be counted as full."""
+    from ctrdist.loading.batch import read_ahead
+
+    rows, batch_size = launch.order.rows, launch.order.batch_size
+    if rows < batch_size:
+        raise SystemExit(f"{rows:,} rows don't fill a batch of {batch_size:,}")
+    full_steps = range(min(BATCHES, rows // batch_size))
+    batches = read_ahead(launch.reading(rank, world, full_steps))
+    return list(itertools.islice(itertools.cycle(batches), BATCHES))
+
 
 def ours(order: dict, device: torch.device) -> peers.Step:
     from ctrdist.base.process import reuse_freed_memory
     from ctrdist.config.load import load_job
     from ctrdist.launch.resolve import resolve_run
-    from ctrdist.loading.batch import read_ahead
     from ctrdist.train.feed import feed
     from ctrdist.train.step import Trainer
 
     job = load_job(order["job"], [*order["overrides"], f"run_dir={order['scratch']}/run"])
     launch = resolve_run(job, lambda preparation: preparation.run(), print)
-    reading = launch.reading(order["rank"], order["world"], range(32))
     reuse_freed_memory()
     trainer = Trainer(job, launch.layout, device, gpu_bytes=order.get("gpu_bytes"))
     trainer.tables.initialise()
-    batches = enumerate(
-        feed(itertools.cycle(list(read_ahead(reading))), trainer.tables, trainer.clock)
-    )
+    repeated = itertools.cycle(full_batches(launch, order["rank"], order["world"]))
+    batches = enumerate(feed(repeated, trainer.tables, trainer.clock))
 
     def step() -> None:
         number, batch = next(batches)

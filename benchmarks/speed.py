@@ -20,13 +20,13 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import workload
+from benchmarks.contender import full_batches
 from benchmarks.workload import CORES
 from ctrdist import storage
 from ctrdist.config.job import Resources
 from ctrdist.launch.on_ray.cluster import connected
 from ctrdist.launch.on_ray.streams import stream
 from ctrdist.launch.resolve import resolve_run
-from ctrdist.loading.batch import read_ahead
 from ctrdist.prepare.summary import aligned
 from ctrdist.train.runtime import uses_bf16
 from ctrdist.train.spec import RunSpec
@@ -123,7 +123,7 @@ def against_peers(model: str, launch: RunSpec, options: argparse.Namespace) -> R
 
 def stored_batches(launch: RunSpec) -> str:
     """The peers get the very batches that ctrdist trains on."""
-    batches = list(read_ahead(launch.reading(0, 1, range(32))))
+    batches = full_batches(launch, 0, 1)
     rows = launch.job.train.batch_size
     np.savez(
         path := f"{workload.folder()}/batches.npz",
