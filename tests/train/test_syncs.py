@@ -20,9 +20,11 @@ aten = torch.ops.aten
 CARD = 8 * 10**9
 HOST_COUNTERS = (
     "/fbgemm_gpu/split_table_batched_embeddings_ops_training.py",
-    "/optim/optimizer.py",
+    "/torch/optim/optimizer.py",
+    "/torch/optim/adagrad.py",
+    "/torch/optim/rmsprop.py",
 )
-"""These files read step counters that are in host memory on CUDA too."""
+"""These files read or advance step counters that are in host memory on CUDA too."""
 
 
 @contextlib.contextmanager
@@ -157,3 +159,14 @@ def test_the_counter_catches_each_kind_of_sync(act):
     with counted_syncs() as found:
         act(x)
     assert found
+
+
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.SGD])
+def test_the_counter_passes_the_foreach_optimizers_that_cuda_takes(kind):
+    parameter = torch.ones(3, requires_grad=True)
+    parameter.grad = torch.ones(3)
+    optimizer = kind([parameter], foreach=True)
+    optimizer.step()
+    with counted_syncs() as found:
+        optimizer.step()
+    assert found == []
