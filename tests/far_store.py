@@ -1,7 +1,7 @@
 """An S3 on loopback that is as slow to answer as a real one, and can be down.
 
 Its buckets are the sub-folders of a folder. It has S3's limits on parts and on a listing's page,
-its conditional writes, and the checksums that a bucket with Object Lock demands.
+its conditional writes, its regions, and the checksums that a bucket with Object Lock demands.
 """
 
 import base64
@@ -43,6 +43,10 @@ class FarStore(ThreadingHTTPServer):
         self.uploads = self.folder / ".uploads"
         self.uploads.mkdir(parents=True, exist_ok=True)
         self.requests, self.refused, self.bytes_sent, self.keys_listed = [], 0, 0, 0
+        self.regions = {}
+        """Of any bucket that answers only requests that are signed for its region."""
+        self.signers = []
+        """Each request's access key and region, or None if it was not signed."""
         self.marks = {}
         """The `upload` metadata, by an upload's id or an object's key."""
         self.most_at_once = self._at_once = 0
@@ -103,8 +107,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.bucket = self.server.folder / bucket
         method = "LIST" if "list-type" in self.query else self.command
+        signed = re.search(r"Credential=(.*?)/\d+/(.*?)/", self.headers.get("Authorization", ""))
+        self.server.signers.append(signed and signed.groups())
+        self.region = self.server.regions.get(bucket)
         with self.server.admitted(Request(method, key, self.query)) as failure:
-            if failure:
+            if self.region and signed and signed[2] != self.region:
+                self.fail(301, "PermanentRedirect")
+            elif failure:
                 self.fail(failure, {403: "AccessDenied"}.get(failure, "SlowDown"))
             elif not self.bucket.is_dir():
                 self.fail(404, "NoSuchBucket")
@@ -131,6 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"", **headers):
         self.send_response(status)
+        if self.region:
+            self.send_header("x-amz-bucket-region", self.region)
         for name, value in ({"Content_Length": len(body)} | headers).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()

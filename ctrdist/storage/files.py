@@ -123,10 +123,10 @@ def copy(source: str, target: str, names: Container[str] | None = None) -> None:
 
 def remove(uri: str) -> None:
     """Deletes a file or a folder, if it is there."""
-    system, path = resolve(uri)
     info = stat(uri)
     check_fences(uri)
     with contextlib.suppress(FileNotFoundError), store_errors("delete", uri):
+        system, path = resolve(uri)
         if info.is_file:
             system.delete_file(path)
         elif info.type == fs.FileType.Directory:

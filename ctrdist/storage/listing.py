@@ -42,7 +42,8 @@ def children(uri: str) -> list[str]:
 
 def descendants(folder: str) -> list[File]:
     """Every file below a folder, hidden ones too."""
-    path = resolve(folder)[1].rstrip("/")
+    with store_errors("list", folder):
+        path = resolve(folder)[1].rstrip("/")
     infos = [info for info in _listed(folder, recursive=True) if info.is_file]
     return [_file(folder + info.path.removeprefix(path), info) for info in infos]
 

@@ -11,18 +11,19 @@ import errno
 import functools
 import hashlib
 import io
-import os
 import random
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pyarrow import fs
 
 from ctrdist.storage.fences import check_fences
+from ctrdist.storage.s3_clients import Access, arrow_client, attempts, current_access
 
+T = TypeVar("T")
 PART_BYTES = 2**24
 PARTS_PER_SIZE = 1000
 """Parts then double in size, so that S3's 10,000 parts hold its largest object, of 5 TB."""
@@ -40,21 +41,13 @@ class TaggedContent(NamedTuple):
     etag: str
 
 
-class _ClientSettings(NamedTuple):
-    endpoint: str | None
-    region: str | None
-    access_key: str | None
-    secret_key: str | None
-    session_token: str | None
-    attempts: int
-
-
 def names(uri: str) -> bool:
     return uri.startswith("s3://")
 
 
 def file_system(bucket: str) -> fs.FileSystem:
-    return _file_system(bucket, _settings())
+    """It is another one once the credentials have been renewed."""
+    return _retried(lambda access: arrow_client(access, access.keys(), _region_of(bucket, access)))
 
 
 def read(uri: str) -> bytes:
@@ -187,95 +180,73 @@ def _request_if(condition: dict[str, str], operation: str, uri: str, **options: 
 
 
 def _request(operation: str, uri: str, **options: Any) -> dict[str, Any]:
-    """Reads any body in full, and fails with the OSError that a disk would give.
-
-    botocore's own retries don't cover the body, and their quota lasts seconds in an outage.
-    """
-    from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
-
+    """Reads any body in full."""
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     address = {"Bucket": bucket, "Key": key} if key else {"Bucket": bucket}
     if "Body" in options:  # a bucket with Object Lock demands a checksum
         digest = hashlib.md5(options["Body"], usedforsecurity=False).digest()
         options["ContentMD5"] = base64.b64encode(digest).decode()
-    settings = _settings()
-    for attempt in range(settings.attempts):
-        if attempt:
-            time.sleep(min(2**attempt / 8, 15) * _jitter.uniform(0.5, 1))
+
+    def send(access: Access) -> dict[str, Any]:
         if operation in _WRITES:  # before each try, as an outage may outlast a lease
             check_fences(uri)
+        answer = dict(getattr(access.client, operation)(**address, **options))
+        if "Body" in answer:
+            answer["Body"] = answer["Body"].read()
+        return answer
+
+    return _retried(send)
+
+
+@functools.cache
+def _region_of(bucket: str, access: Access) -> str:
+    """Arrow follows no redirection, so it must be told. S3 tells even those whom it refuses."""
+    from botocore.exceptions import ClientError
+
+    try:
+        answer = access.client.head_bucket(Bucket=bucket)
+    except ClientError as error:
+        if _is_transient(error.response):
+            raise
+        answer = error.response
+    headers = answer["ResponseMetadata"]["HTTPHeaders"]
+    return str(headers.get("x-amz-bucket-region") or access.client.meta.region_name)
+
+
+def _retried(act: Callable[[Access], T]) -> T:
+    """Fails with the OSError that a disk would give.
+
+    botocore's own retries don't cover the body, and their quota lasts seconds in an outage.
+    """
+    from botocore import exceptions
+
+    bad_settings = (
+        exceptions.ConfigParseError,
+        exceptions.InvalidConfigError,
+        exceptions.PartialCredentialsError,
+        exceptions.ProfileNotFound,
+    )
+    for attempt in range(attempts()):
+        if attempt:
+            time.sleep(min(2**attempt / 8, 15) * _jitter.uniform(0.5, 1))
         try:
-            method = getattr(_client(bucket, settings), operation)
-            answer = dict(method(**address, **options))
-            if "Body" in answer:
-                answer["Body"] = answer["Body"].read()
-            return answer
-        except NoCredentialsError as error:
+            access = current_access()
+            return act(access)
+        except bad_settings as error:
             raise OSError(errno.EACCES, str(error)) from None
-        except ClientError as error:
+        except exceptions.ClientError as error:
             failure = str(error)
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            code = error.response["Error"].get("Code")
-            is_transient = (
-                status == 429 or code in _TRANSIENT_CODES or (status >= 500 and status != 501)
-            )
-            if not is_transient:
+            if status == 403 and not access.credentials:
+                failure += "; no AWS credentials were found"
+            if not _is_transient(error.response):
                 raise OSError(_ERRNOS.get(status, errno.EPERM), failure) from None
-        except BotoCoreError as error:
+        except exceptions.BotoCoreError as error:
             failure = str(error)
     raise OSError(errno.EIO, failure)
 
 
-def _settings() -> _ClientSettings:
-    """What the environment gives is passed on explicitly, so that no client looks elsewhere."""
-    return _ClientSettings(
-        endpoint=os.environ.get("AWS_ENDPOINT_URL"),
-        region=os.environ.get("AWS_REGION"),
-        access_key=os.environ.get("AWS_ACCESS_KEY_ID"),
-        secret_key=os.environ.get("AWS_SECRET_ACCESS_KEY"),
-        session_token=os.environ.get("AWS_SESSION_TOKEN"),
-        # With the back-off, the default outlasts an outage of about a minute.
-        attempts=max(1, int(os.environ.get("AWS_MAX_ATTEMPTS") or 12)),
-    )
-
-
-@functools.cache
-def _file_system(bucket: str, settings: _ClientSettings) -> fs.FileSystem:
-    region = settings.region
-    if not region:
-        region = "us-east-1" if settings.endpoint else fs.resolve_s3_region(bucket)
-    return fs.S3FileSystem(
-        endpoint_override=settings.endpoint,
-        region=region,
-        access_key=settings.access_key,
-        secret_key=settings.secret_key,
-        session_token=settings.session_token,
-        connect_timeout=5,
-        request_timeout=30,
-        # The "standard" strategy has a quota, which many requests at a time use up in seconds.
-        retry_strategy=fs.AwsDefaultS3RetryStrategy(settings.attempts),
-    )
-
-
-@functools.cache
-def _client(bucket: str, settings: _ClientSettings) -> Any:
-    import boto3
-    from botocore.config import Config
-
-    config = Config(
-        connect_timeout=5,
-        read_timeout=30,
-        max_pool_connections=32,
-        retries={"total_max_attempts": 1},
-        # Many stores that speak S3 refuse the newer checksums.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    region = _file_system(bucket, settings).region
-    session = boto3.Session(
-        settings.access_key, settings.secret_key, settings.session_token, region
-    )
-    endpoint = settings.endpoint
-    if endpoint and "://" not in endpoint:  # which Arrow takes to mean https
-        endpoint = f"https://{endpoint}"
-    return session.client("s3", endpoint_url=endpoint, config=config)
+def _is_transient(answer: dict[str, Any]) -> bool:
+    status = answer["ResponseMetadata"]["HTTPStatusCode"]
+    code = answer["Error"].get("Code")
+    return bool(status == 429 or code in _TRANSIENT_CODES or (status >= 500 and status != 501))

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import fs
 
 from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.errors import StoreError
@@ -36,6 +37,12 @@ class _Download(NamedTuple):
     content: memoryview
 
 
+class _OpenFile(NamedTuple):
+    system: fs.FileSystem
+    """Held, so that no other gets its `id`."""
+    file: pa.NativeFile
+
+
 _NO_DOWNLOAD = _Download(0, memoryview(b""))
 
 
@@ -56,10 +63,11 @@ class Source:
             if unchanging and self._far:
                 kept = _kept_open(id(system), path)
                 if not kept:
-                    kept.append(system.open_input_file(path))
-                self._file = kept[0]
+                    kept.append(_OpenFile(system, system.open_input_file(path)))
+                self._file = kept[0].file
             else:
                 self._file = self._open.enter_context(system.open_input_file(path))
+            self._system = system
             self._stored = self._file
             self.size: int = self._file.size()
             self._version = (self.size, self._file.metadata())
@@ -75,7 +83,20 @@ class Source:
     def read_at(self, size: int, offset: int) -> bytes:
         """Fewer bytes if the file ends before."""
         with store_errors("read", self.uri):
-            return bytes(self._file.read_at(size, offset)) if offset < self.size else b""
+            return bytes(self._current().read_at(size, offset)) if offset < self.size else b""
+
+    def _current(self) -> pa.NativeFile:
+        """The file, opened again if the credentials that it was opened with have been renewed."""
+        if not self._far:
+            return self._file
+        system, path = resolve(self.uri)
+        if system is not self._system:
+            file = system.open_input_file(path)
+            if (file.size(), file.metadata()) != self._version:
+                raise OSError("it has changed since it was opened")
+            self._file = file
+            self._system = system
+        return self._file
 
     def replaced(self) -> bool:
         """Whether the name now stands for other content than when it was opened."""
@@ -150,7 +171,7 @@ class Source:
         def request(block: _Range) -> _Download:
             size = block.stop - block.start
             with store_errors("read", self.uri):
-                content = self._file.get_stream(block.start, size).read_buffer(size)
+                content = self._current().get_stream(block.start, size).read_buffer(size)
             return _Download(block.start, memoryview(content))
 
         blocks = list(_requests(ranges))
@@ -161,7 +182,7 @@ class Source:
 
 
 @functools.lru_cache(maxsize=_KNOWN_FOOTERS)
-def _kept_open(system: int, path: str) -> list[pa.NativeFile]:
+def _kept_open(system: int, path: str) -> list[_OpenFile]:
     """Holds a file once it has been opened. In a store, an open file holds no connection."""
     return []
 
