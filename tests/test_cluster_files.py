@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from datetime import date, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -166,6 +167,12 @@ def test_a_container_gets_the_token_in_its_users_home_and_only_the_devices_it_ha
     user = re.search(r"(?m)^USER (\w+)", image)[1]
     assert f":/home/{user}/.ray/auth_token " in start
     assert ("/dev/infiniband" in start) == ("--gpus" in start) == (node_type == "trainers")
+
+
+def test_the_image_can_train_on_gpus_and_serve():
+    extras = re.search(r'pip install .*"/src\[(.*?)\]"', (CLUSTER / "Dockerfile").read_text())[1]
+    project = tomllib.loads((CLUSTER.parent / "pyproject.toml").read_text())["project"]
+    assert {"cuda", "serve"} <= set(extras.split(",")) <= set(project["optional-dependencies"])
 
 
 def test_every_pod_has_a_service_account_and_the_networks_lines_are_limits():
