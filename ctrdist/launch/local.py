@@ -12,7 +12,7 @@ from ctrdist.base import process
 from ctrdist.base.console import Logger
 from ctrdist.base.hardware import cores
 from ctrdist.base.threads import repeating
-from ctrdist.config.job import Job
+from ctrdist.launch.limits import collective_timeout
 from ctrdist.launch.restarts import restarting
 from ctrdist.launch.stopping import SAVING
 from ctrdist.train import runtime, status
@@ -39,7 +39,7 @@ def train_here(spec: RunSpec, log: Logger, stop: threading.Event) -> None:
                 worker_status.stop_asked = True
 
         worker_status = Status(job.run_dir)
-        with _as_worker(job) as device, repeating(refresh, 0.1):
+        with _as_worker(spec) as device, repeating(refresh, 0.1):
             work(spec, device, status=worker_status, watchdog=False)
 
     status.clear(job.run_dir)
@@ -48,8 +48,9 @@ def train_here(spec: RunSpec, log: Logger, stop: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def _as_worker(job: Job) -> Iterator[torch.device]:
+def _as_worker(spec: RunSpec) -> Iterator[torch.device]:
     """Sets up torch as a worker has it, and afterwards as the caller had it."""
+    job = spec.job
     cuda = job.resources.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
@@ -63,7 +64,11 @@ def _as_worker(job: Job) -> Iterator[torch.device]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(job.resources.cpus_per_worker or cores())
         dist.init_process_group(
-            "nccl" if cuda else "gloo", store=dist.HashStore(), rank=0, world_size=1
+            "nccl" if cuda else "gloo",
+            store=dist.HashStore(),
+            rank=0,
+            world_size=1,
+            timeout=collective_timeout(spec),
         )
         stack.callback(dist.destroy_process_group)
         yield device

@@ -25,9 +25,12 @@ def restarting(job: Job, log: Logger, attempt: Callable[[], T]) -> T:
             return attempt()
         except (Lost, StoreError) as cause:
             restarts += 1
+            summary, *details = str(cause).split("\n")
             if restarts > most:
-                raise RunError(f"{cause}; resources.max_restarts allows no more restarts") from None
-            log(f"Restarting ({restarts} of at most {most}): {str(cause).rstrip('.')}.")
+                summary += "; resources.max_restarts allows no more restarts"
+                raise RunError("\n".join([summary, *details])) from None
+            summary = f"Restarting ({restarts} of at most {most}): {summary.rstrip('.')}."
+            log("\n".join([summary, *details]))
             # A lost process is replaced at once, but a store needs time to come back.
             pause = 2**restarts if isinstance(cause, StoreError) else 1
             time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))

@@ -25,13 +25,16 @@ class _HangRecord(JsonFile):
     rank: int
     world: int
     laps: int
+    seconds: float
     place: str = Field(validation_alias="in", serialization_alias="in")
     """The line of code at which the rank stands."""
 
 
 @contextlib.contextmanager
-def watched(job: Job, rank: int, world: int, laps: Callable[[], int]) -> Iterator[None]:
-    """Exits this process if the counter `laps` doesn't advance for `resources.timeout_seconds`."""
+def watched(
+    job: Job, rank: int, world: int, laps: Callable[[], int], seconds: float
+) -> Iterator[None]:
+    """Exits this process if the counter `laps` doesn't advance for `seconds`."""
     watched_thread = threading.get_ident()
     done = threading.Event()
 
@@ -42,9 +45,11 @@ def watched(job: Job, rank: int, world: int, laps: Callable[[], int]) -> Iterato
             if laps() != last_laps:
                 last_laps = laps()
                 advanced_at = time.monotonic()
-            elif time.monotonic() - advanced_at > job.resources.timeout_seconds:
+            elif time.monotonic() - advanced_at > seconds:
                 place = _place_of(watched_thread)
-                record = _HangRecord(rank=rank, world=world, laps=last_laps, place=place)
+                record = _HangRecord(
+                    rank=rank, world=world, laps=last_laps, seconds=seconds, place=place
+                )
                 with contextlib.suppress(OSError):
                     record.write(job.folder.hang_record(rank))
                 time.sleep(_GRACE_SECONDS)
@@ -64,7 +69,7 @@ def who_hung(job: Job) -> str | None:
     if not records:
         return None
     storage.remove(job.folder.hung)
-    timeout = f"{job.resources.timeout_seconds:g} s (resources.timeout_seconds)"
+    timeout = f"{records[0].seconds:g} s (resources.timeout_seconds)"
     silent = set(range(records[0].world)) - {record.rank for record in records}
     if silent:
         return f"rank {', '.join(map(str, sorted(silent)))} gave no sign of life for {timeout}"

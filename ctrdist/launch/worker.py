@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 import torch
 import torch.distributed as dist
 
+from ctrdist.base.collectives import all_gathered
 from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
 from ctrdist.launch.finish import finish
+from ctrdist.launch.limits import set_up_seconds
 from ctrdist.launch.start import start
 from ctrdist.launch.watchdog import watched
 from ctrdist.loading.batch import Batch, Reading, read_ahead
@@ -44,14 +46,19 @@ def work(
     rank, world = dist.get_rank(), dist.get_world_size()
     status = status or Status(job.run_dir)
     trainer: Trainer | None = None
+
+    def watching(seconds: float) -> contextlib.AbstractContextManager[None]:
+        if not watchdog:
+            return contextlib.nullcontext()
+        return watched(job, rank, world, lambda: trainer.clock.laps if trainer else 0, seconds)
+
     with contextlib.ExitStack() as stack:
         if rank == 0:
             stack.enter_context(status.published())
-        if watchdog:
-            stack.enter_context(
-                watched(job, rank, world, lambda: trainer.clock.laps if trainer else 0)
-            )
-        trainer = _trainer(spec, device, node, gpu_bytes)
+        with watching(set_up_seconds(spec)):
+            trainer = _trainer(spec, device, node, gpu_bytes)
+            all_gathered(None)  # waits for every rank, and for GPUs that are still clearing tables
+        stack.enter_context(watching(job.resources.timeout_seconds))
         status.facts["nodes"] = trainer.tables.nodes
         if job.train.compile is True and not trainer.compiled:
             status.log("Warning: train.compile needs g++, so the head runs uncompiled.")

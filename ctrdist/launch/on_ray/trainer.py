@@ -6,6 +6,7 @@ import pickle
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ctrdist.launch.on_ray import worker
 from ctrdist.launch.on_ray.backend import SharedDevices, unpack_and_run
 from ctrdist.launch.on_ray.capacity import Needs
 from ctrdist.launch.on_ray.fitting import Fitting
+from ctrdist.launch.on_ray.last_output import last_output
 from ctrdist.launch.restarts import Lost, restarting
 from ctrdist.launch.stopping import SAVING
 from ctrdist.launch.watchdog import who_hung
@@ -89,8 +91,9 @@ def train_on_ray(
                     log(needs.waiting())
 
     def attempt() -> None:
+        attempt_id = uuid.uuid4().hex
         with tempfile.TemporaryDirectory() as scratch:  # checkpoints go straight to run_dir
-            fitting = Fitting(_ray_trainer(spec, needs, callbacks, scratch))
+            fitting = Fitting(_ray_trainer(spec, needs, callbacks, scratch, attempt_id))
             try:
                 follow(fitting)
             except BaseException:
@@ -98,7 +101,7 @@ def train_on_ray(
                 raise
         error = fitting.error()
         if error:
-            raise _cause(job, error)
+            raise _cause(job, error, attempt_id)
 
     status.clear(job.run_dir)
     if not needs.is_free():  # later, the run's own workers would look like another job's
@@ -108,7 +111,11 @@ def train_on_ray(
 
 
 def _ray_trainer(
-    spec: RunSpec, needs: Needs, callbacks: Sequence[ray.train.UserCallback], scratch: str
+    spec: RunSpec,
+    needs: Needs,
+    callbacks: Sequence[ray.train.UserCallback],
+    scratch: str,
+    attempt_id: str,
 ) -> DataParallelTrainer:
     resources = spec.job.resources
     name = os.path.basename(spec.job.run_dir)
@@ -118,6 +125,7 @@ def _ray_trainer(
         threads=needs.threads,
         head=heads.unimportable(spec.job.model),
         ray_folder=os.path.join(scratch, name),
+        attempt_id=attempt_id,
     )
     # The workers go on if this process stalls, so they look at the lease themselves.
     fences = storage.fences_around(spec.job.run_dir)
@@ -148,7 +156,7 @@ def _ray_trainer(
     )
 
 
-def _cause(job: Job, error: BaseException) -> BaseException:
+def _cause(job: Job, error: BaseException, attempt_id: str) -> BaseException:
     """Why the workers ended. When one rank fails, its peers report only that they lost it."""
     if not isinstance(error, ray.train.TrainingFailedError | ray.exceptions.RayError):
         return error
@@ -167,6 +175,6 @@ def _cause(job: Job, error: BaseException) -> BaseException:
         message = f"the process of rank {', '.join(map(str, dead_ranks))} was lost"
         if any(_OUT_OF_MEMORY in str(failures[rank]) for rank in dead_ranks):
             message += " for lack of memory"
-        return Lost(message)
+        return Lost(f"{message}\n{last_output(attempt_id, dead_ranks)}".strip())
     first_failure = next(iter(failures.values()), error)
     return Lost(str(first_failure).strip())

@@ -7,10 +7,10 @@ import os
 import re
 import socket
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
-from datetime import timedelta
+from typing import TypeVar
 
 import psutil
 import ray
@@ -22,6 +22,8 @@ from ctrdist import storage
 from ctrdist.base.process import collector_paused, reuse_freed_memory
 from ctrdist.base.threads import in_background
 from ctrdist.errors import JobError, RunError, StoreError
+from ctrdist.launch.limits import collective_timeout
+from ctrdist.launch.on_ray import last_output
 from ctrdist.launch.on_ray.preflight import SHARED_STORAGE
 from ctrdist.launch.on_ray.reports import reporting
 from ctrdist.launch.on_ray.streams import reader_placement, stream
@@ -31,8 +33,9 @@ from ctrdist.train import runtime
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.status import Status
 
+T = TypeVar("T")
 LINK_SECONDS = 60
-"""How long the ranks get to connect to each other, once all have started."""
+"""How long the ranks get to reach rank 0 over TCP, once all have started."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,13 @@ class Assignment:
     """The class of a head that the worker can't import."""
     ray_folder: str
     """Where Ray Train keeps its own files of the run."""
+    attempt_id: str
 
 
 def run(assignment: Assignment) -> None:
     rank = ray.train.get_context().get_world_rank()
     address = ray.util.get_node_ip_address()
+    last_output.register(assignment.attempt_id, rank)
     for logger in (None, "ray.train"):  # FBGEMM and Ray Train would fill the job's log
         logging.getLogger(logger).setLevel(logging.WARNING)
     with named_failures(f"rank {rank} on {address}"):
@@ -92,7 +97,7 @@ def _run(assignment: Assignment, rank: int, address: str) -> None:
         torch.cuda.set_device(device)
     torch.set_num_threads(assignment.threads)
     _choose_interface(address, job.resources.interface)
-    _join(rank, address, device, job.resources.timeout_seconds)
+    _join(assignment.spec, rank, address, device)
     readers = job.resources.readers_per_worker
     workers_on_node = ray.train.get_context().get_local_world_size()
     placement = reader_placement(workers_on_node * (assignment.threads + readers))
@@ -118,22 +123,32 @@ def _choose_interface(address: str, interface: str | None) -> None:
         os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
 
 
-def _join(rank: int, address: str, device: torch.device, timeout: float) -> None:
+def _join(spec: RunSpec, rank: int, address: str, device: torch.device) -> None:
     """Starts the process group on the node's address. Ray's set-up listens on every interface."""
     world = ray.train.get_context().get_world_size()
     listener = socket.create_server((address, 0), backlog=4096) if rank == 0 else None
     listening_at = listener.getsockname() if listener else None
     meeting = in_background(lambda: broadcast_from_rank_zero(listening_at))
-    if not wait([meeting], max(timeout, LINK_SECONDS)).done:
+    if not wait([meeting], _start_seconds(spec)).done:
         raise Lost(f"rank {rank} on {address} waited in vain for the other workers to start")
     host, port, *_ = meeting.result()
-    # On its timeout, NCCL aborts the process with no message, so the watchdog must fire first.
-    limit = timedelta(seconds=timeout + LINK_SECONDS)
+    descriptor = listener.detach() if listener else None
+    timeout = collective_timeout(spec)
+    store = _within(
+        LINK_SECONDS,
+        lambda: dist.TCPStore(host, port, world, rank == 0, timeout, master_listen_fd=descriptor),
+        f"rank {rank}, {address}",
+    )
+    start_group(spec, store, rank, world, address, device)
 
-    def connect() -> None:
-        descriptor = listener.detach() if listener else None
+
+def start_group(
+    spec: RunSpec, store: dist.Store, rank: int, world: int, address: str, device: torch.device
+) -> None:
+    """Ends with a first all-reduce. On many GPUs, CUDA and NCCL can take minutes to get there."""
+
+    def start() -> None:
         cuda = device.type == "cuda"
-        store = dist.TCPStore(host, port, world, rank == 0, limit, master_listen_fd=descriptor)
         if cuda:
             torch.cuda.set_device(device)  # the current device is per thread
         dist.init_process_group(
@@ -141,7 +156,7 @@ def _join(rank: int, address: str, device: torch.device, timeout: float) -> None
             store=store,
             rank=rank,
             world_size=world,
-            timeout=limit,
+            timeout=collective_timeout(spec),
             device_id=device if cuda else None,
         )
         ones = torch.ones(2**18, device=device)
@@ -149,13 +164,21 @@ def _join(rank: int, address: str, device: torch.device, timeout: float) -> None
         if not ones.eq(world).all():
             raise RuntimeError("a wrong sum came back")
 
+    _within(_start_seconds(spec), start, f"rank {rank}, {address}")
+
+
+def _start_seconds(spec: RunSpec) -> float:
+    return max(spec.job.resources.timeout_seconds, LINK_SECONDS)
+
+
+def _within(seconds: float, connect: Callable[[], T], where: str) -> T:
     try:
-        in_background(connect).result(LINK_SECONDS)
+        return in_background(connect).result(seconds)
     except torch.AcceleratorError:
         raise
     except (RuntimeError, TimeoutError) as error:
-        cause = str(error).strip()[:300] or f"no answer in {LINK_SECONDS} s"
+        cause = str(error).strip()[:300] or f"no answer in {seconds:g} s"
         raise Lost(
-            f"the first all-reduce failed on rank {rank}, {address} ({cause}); check "
-            "resources.interface, and that all ports are open between the nodes"
+            f"the first all-reduce failed on {where} ({cause}); check resources.interface, and "
+            "that all ports are open between the nodes"
         ) from None

@@ -1,3 +1,4 @@
+import os
 import time
 
 import torch.distributed as dist
@@ -10,6 +11,16 @@ class Raises(DeepFM):
         if dist.is_initialized() and dist.get_rank() == 1:
             raise ValueError("a fault of rank one's own")
         super().__init__(model, shape)
+
+
+class Aborts(DeepFM):
+    """Dies as after an error in C++. Its last words show the environment that it was given."""
+
+    def forward(self, fields):
+        if dist.is_initialized() and dist.get_rank() == 1:
+            os.write(2, f"rethrows: {os.environ['TORCH_NCCL_RETHROW_CUDA_ERRORS']}\n".encode())
+            os.abort()
+        return super().forward(fields)
 
 
 class Hangs(DeepFM):

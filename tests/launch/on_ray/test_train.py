@@ -81,6 +81,13 @@ def test_one_workers_error_is_named_and_not_retried(tmp_path):
     assert "Restarting" not in run.said
 
 
+def test_a_dead_workers_last_output_is_shown_and_has_nccls_environment(tmp_path):
+    with Command("train", job_with(tmp_path, "Aborts", {"resources.max_restarts": 0})[1]) as run:
+        assert run.end() == 1
+    assert re.search("the process of rank 1 was lost.*\nThe last output of rank 1:", run.said)
+    assert "rethrows: 0" in run.said and re.search(r"faulty_heads.py.* in forward", run.said)
+
+
 def test_a_hung_rank_is_named(tmp_path):
     """The time-out must outlast the readers' start on a busy machine."""
     resources = {"resources.timeout_seconds": 60, "resources.max_restarts": 0}

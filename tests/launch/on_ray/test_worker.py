@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ctrdist.errors import RunError, StoreError
+from ctrdist.launch.on_ray.last_output import last_lines
 from ctrdist.launch.on_ray.worker import named_failures
 from ctrdist.launch.restarts import Lost
 from tests.ranks import on_ranks
@@ -52,7 +53,24 @@ def test_gloos_own_error_counts_as_a_lost_peer():
     assert on_ranks(2, lose_a_peer)[0] == "Lost"
 
 
+def test_the_cause_of_a_crash_is_shown_above_a_deep_stack(tmp_path):
+    script = """if True:
+        import os, sys
+        print("a warning\\n" * 10_000 + "what(): CUDA error", file=sys.stderr, flush=True)
+        def deep(levels): deep(levels - 1) if levels else os.abort()
+        import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        deep(90)
+    """
+    with (tmp_path / "log").open("w") as log:
+        subprocess.run([sys.executable, "-X", "faulthandler", "-c", script], stderr=log)
+    lines = last_lines(tmp_path / "log")
+    assert len(lines) == 60 and lines[-1].endswith("in deep")
+    assert lines[-13:-11] == ["what(): CUDA error", "Fatal Python error: Aborted"]
+
+
 def test_readers_and_the_controller_start_without_torch():
-    modules = [f"ctrdist.launch.on_ray.{name}" for name in ("streams", "backend", "fitting")]
+    modules = [
+        f"ctrdist.launch.on_ray.{name}" for name in ("streams", "backend", "fitting", "last_output")
+    ]
     script = f"import sys, {', '.join(modules)}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
