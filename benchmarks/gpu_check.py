@@ -25,6 +25,7 @@ PARTS = {
     "parity": f"{PYTEST} tests/train/test_parity.py",  # includes fused Adam
     "single-ids": f"{PYTEST} tests/tables/test_fixed_exchange.py",
     "default-device": f"{PYTEST} tests/launch/on_ray/test_train.py -k default_device",
+    # One worker trains without Ray, as above, unless it has Ray Train's callbacks, as here.
     "ray": f"{PYTEST} tests/launch/on_ray/test_library.py -k ray_worker_gives_the_same_bits",
     "compiled": f"{PYTEST} tests/train/test_compiled.py",  # bf16, dropout and batch norm
     "resume": f"{PYTEST} tests/checkpoint/test_resume.py",
