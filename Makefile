@@ -5,7 +5,7 @@ OLDEST_RAY := $(shell sed -n 's/^ *"ray\[.*\]>=\([0-9.]*\),.*/\1/p' pyproject.to
 RAY_TESTS ?= tests/launch/on_ray tests/test_cluster_files.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-oldest-ray lint test-cluster rehearsal chaos bench gpu-check
+.PHONY: install demo test test-oldest-ray lint test-cluster rehearsal chaos billions bench gpu-check
 
 install: .venv/installed
 
@@ -45,6 +45,9 @@ rehearsal: install
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos
+
+billions: install
+	$(BIN)/python -m benchmarks.billions
 
 bench: install .venv/deepctr/installed
 	$(BIN)/python -m benchmarks.speed --deepctr .venv/deepctr/bin/python
