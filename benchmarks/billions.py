@@ -75,6 +75,7 @@ def write_job(folder: Path) -> Path:
             "epochs": 1,  # if left out, some rows are held out for validation
             "shuffle_rows": 32 * BATCH_SIZE,
             "lr": 0.003,
+            "compile": False,  # the head is a small part of a step
             # Stamps add up exactly only in float32, and at a constant rate.
             "precision": "fp32",
             "warmup_steps": 0,
@@ -164,7 +165,7 @@ class Training:
     def _until_between_saves(self, command: Command, about: int) -> None:
         """So that a kill loses some steps, which must be trained again and count only once."""
         step = about - about % SAVE_STEPS + SAVE_STEPS // 3
-        self._until(command, lambda: self._step() >= step)
+        self._until(command, lambda: self._step() >= step and any(stored.committed(self._run.uri)))
 
     def _until(self, command: Command, condition: Callable[[], bool]) -> None:
         while not condition():
