@@ -39,7 +39,7 @@ class Train(Section):
     optimizer: Literal["adam", "sgd", "rmsprop", "adagrad"] = "adam"
     """The optimizer of the head and of replicated tables."""
     lr: NonNegativeFloat = 1e-3
-    """The head's learning rate."""
+    """The head's learning rate. Its default [follows a large batch](models.md#large-batches)."""
     weight_decay: NonNegativeFloat = 0
     """The λ of the L2 penalty λ/2·‖w‖² on the head's weight matrices."""
     clip_norm: PositiveFloat | None = None
@@ -47,9 +47,9 @@ class Train(Section):
     max_skipped_share: Annotated[float, Affects.EXECUTION] = Field(default=0.05, ge=0, le=1)
     """A batch whose loss is not finite is skipped. Past this fraction of rows, the run fails."""
     warmup_steps: NonNegativeInt = 0
-    """Warm all learning rates up linearly over the first N steps."""
+    """Warm all learning rates up linearly over the first N steps. A large batch gets a warm-up."""
     decay: Literal["none", "linear", "cosine"] = "none"
-    """How the learning rates decay after the warm-up, towards 0 at the last step."""
+    """How the rates fall to 0 after the warm-up. A short run of large batches gets `linear`."""
     warm_start: Annotated[Place | None, Affects.FILES] = None
     """An earlier run, whose encoder and weights this one starts from."""
     update_from: Annotated[Place | None, Affects.FILES] = None
@@ -64,7 +64,7 @@ class Tables(Section):
     optimizer: Literal["rowwise_adagrad", "adagrad", "sgd", "adam"] = "rowwise_adagrad"
     """The optimizer of sharded tables, fused into their backward pass. `adam` needs CUDA."""
     lr: NonNegativeFloat = 0.01
-    """The learning rate of sharded tables."""
+    """The learning rate of sharded tables. Its default may follow a large batch too."""
     initial_sum: NonNegativeFloat = 1
     """Adagrad's sums start at this / batch size², so rare ids take small steps."""
     forget: float = Field(default=0, ge=0, lt=1)

@@ -11,7 +11,7 @@ from ctrdist.config.load import Tree, changed, check_job, merge, overridden, res
 from ctrdist.daily.source import is_within, source_of
 from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.files import find_files
-from ctrdist.resume.settings import inherited_rules
+from ctrdist.resume.settings import inherited_rules, without_rates
 from ctrdist.suggest.sizing import held_out_share, training_rows
 
 
@@ -19,18 +19,22 @@ def update_job(
     run: str, data: Sequence[str], new_run: str, overrides: Iterable[str], accept: bool = False
 ) -> Job:
     """It makes one pass over the new rows, and holds some out unless `overrides` say otherwise."""
-    old = source_of(run).origin.job
+    source = source_of(run).origin
+    old = source.job
     overrides = list(overrides)
     places = {
         "run_dir": new_run,
         "data": {"train": list(data)},
         "train": {"update_from": run, "accept": accept},
     }
-    begun = first_good(committed(new_run), lambda checkpoint: checkpoint.origin.job, discard)
-    if begun and "fingerprints" in begun.legacy:  # it resumes under the settings that it began with
-        tree = merge(resolved_tree(begun), places)
+    begun = first_good(committed(new_run), lambda checkpoint: checkpoint.origin, discard)
+    if begun and "fingerprints" in begun.job.legacy:  # it resumes under its first settings
+        tree = merge(resolved_tree(begun.job), places)
         return check_job(_with_overrides(tree, overrides, old), new_run)
     tree = merge(merge(resolved_tree(old), _fresh_keys(old, run, data)), places)
+    # Rates that no one chose stay defaults, so that they can follow another batch size.
+    unchosen = [name for name in source.defaulted if not begun or name in begun.defaulted]
+    tree = without_rates(tree, unchosen)
     tree["data"]["split"] = {"seed": old.data.split.seed}
     tree = _with_overrides(tree, overrides, old)
     job = check_job(tree, f"the job of {run}")

@@ -7,9 +7,16 @@ from ctrdist.base.console import discard
 from ctrdist.checkpoint.load import first_good, use_outcome
 from ctrdist.checkpoint.stored import Checkpoint, RunMetadata, committed
 from ctrdist.config.job import Job
-from ctrdist.config.keys import keys_of
-from ctrdist.config.load import changed
+from ctrdist.config.keys import differing_keys, keys_of
+from ctrdist.config.load import Tree, changed, check_job, tree_of
 from ctrdist.config.section import Affects
+from ctrdist.suggest.large_batches import (
+    DECIDING_KEYS,
+    RATE_KEYS,
+    is_large,
+    open_rates,
+    with_large_batch_defaults,
+)
 from ctrdist.suggest.sizing import with_sized_defaults
 
 _KEPT_WITH_THE_WEIGHTS = ("spelling", "label_units")
@@ -24,16 +31,70 @@ class Settled(NamedTuple):
 
 def settled(job: Job, run_dir: str | None = None) -> Settled:
     """A key that is left out keeps the value that the run in `run_dir` began with. In a new run
-    it has that of the model that the run starts from, or else today's default."""
+    it has that of the model that the run starts from, or else today's default.
+
+    A search gives the folder of its first trial as `run_dir`.
+    """
     begun = first_good(committed(run_dir or job.run_dir), _origin_of, discard)
-    if begun:
-        job = _inheriting(job, begun, Affects.ANYTHING & ~Affects.FILES)
-        return Settled(with_sized_defaults(job), begun.defaulted)
+    result = _resumed(job, begun) if begun else _new(job)
+    if run_dir and job.tune:
+        return result._replace(job=_for_trials(result.job, open_rates(job), begun))
+    return result
+
+
+def _resumed(job: Job, begun: RunMetadata) -> Settled:
+    job = _inheriting(job, begun, Affects.ANYTHING & ~Affects.FILES)
+    return Settled(with_sized_defaults(job), begun.defaulted)
+
+
+def _new(job: Job) -> Settled:
     defaulted = [name for name, key in keys_of(job).items() if not key.given]
+    if job.train.update_from:
+        source = use_outcome(job.train.update_from, _origin_of, discard)
+        return Settled(_with_update_rates(with_sized_defaults(job), source.job), defaulted)
+    earlier = None
     other_run = job.train.warm_start or job.model.init_from
     if other_run:
-        job = _starting_from(job, use_outcome(other_run, _origin_of, discard), defaulted)
-    return Settled(with_sized_defaults(job), defaulted)
+        source = use_outcome(other_run, _origin_of, discard)
+        job = _starting_from(job, source, defaulted)
+        earlier = source.job if job.train.warm_start else None
+    return Settled(with_large_batch_defaults(with_sized_defaults(job), earlier), defaulted)
+
+
+def _with_update_rates(job: Job, earlier: Job) -> Job:
+    """An update goes on at the earlier run's rates, unless it changes what they were made for.
+    The optimizer's state goes on too, so those rates need no second warm-up."""
+    changes = set(differing_keys(job, earlier)).intersection(DECIDING_KEYS) - {"train.epochs"}
+    if changes and (is_large(job) or is_large(earlier)):
+        return with_large_batch_defaults(job, earlier)
+    kept = [name for name in open_rates(job) if name != "train.warmup_steps"]
+    return _with_values_of(earlier, job, kept)
+
+
+def _for_trials(job: Job, left_out: Collection[str], first_trial: RunMetadata | None) -> Job:
+    """All trials share the default rates, unless the search draws what those follow from."""
+    assert job.tune
+    if first_trial and is_large(job):  # the trial got them from the search, as if they were given
+        job = _with_values_of(first_trial.job, job, left_out)
+    if not any(name in job.tune.space for name in DECIDING_KEYS):
+        return job
+    undrawn = [name for name in left_out if name not in job.tune.space]
+    return check_job(without_rates(tree_of(job), undrawn), "the job")
+
+
+def _with_values_of(other: Job, job: Job, names: Collection[str]) -> Job:
+    keys = keys_of(other)
+    return changed(job, {name: keys[name].value for name in names})
+
+
+def without_rates(tree: Tree, names: Collection[str]) -> Tree:
+    """Leaves out those of `RATE_KEYS` that are among `names`, so that they can be settled anew."""
+    for name in RATE_KEYS:
+        section, key = name.split(".")
+        if name in names and section in tree:
+            kept = {other: value for other, value in tree[section].items() if other != key}
+            tree = tree | {section: kept}
+    return tree
 
 
 def inherited_rules(legacy: Collection[str]) -> list[str]:

@@ -21,7 +21,7 @@ from ctrdist.suggest.label import LabelGuess, guess_label
 from ctrdist.suggest.leaks import leaks
 from ctrdist.suggest.sample import Sample, TextKeys, take_sample
 from ctrdist.suggest.schemas import CRITEO, MISSING_MARK
-from ctrdist.suggest.sizing import sized_defaults
+from ctrdist.suggest.sizing import BASE_BATCH, sized_defaults
 from ctrdist.suggest.texts import Guess
 
 FIRST_WORDS = "# From a sample of "
@@ -90,6 +90,8 @@ def draft_job(
         "features:",
         *(f"  {_feature_line(name, guess)}" for name, guess in guesses.items()),
         "",
+        f"# train.lr is {Train().lr} and tables.lr {Tables().lr}. Left out, they follow a batch "
+        f"of over {BASE_BATCH:,} rows.",
         *(_line(key, value) for key, value in recipe.items()),
     ]
     return Draft("\n".join(lines) + "\n", [*_decided(sample.text_keys), *left_out], doubts)
@@ -160,11 +162,10 @@ def _reading(sample: Sample) -> Tree:
 
 def _recipe(rows: int) -> Tree:
     """The defaults for so many rows, and the other settings that are most often changed."""
-    tables = Tables()
     recipe: Tree = {
         "model": {key: Model.model_fields[key].default for key in ("name", "dim")},
-        "train": {"lr": Train().lr},
-        "tables": {"optimizer": tables.optimizer, "lr": tables.lr},
+        "train": {},
+        "tables": {"optimizer": Tables().optimizer},
     }
     for key, value in sized_defaults(rows).items():
         if value is not None:

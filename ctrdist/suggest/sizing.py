@@ -19,6 +19,8 @@ from ctrdist.suggest.reading import chunks
 
 SAMPLED_FILES = 8
 FEWEST_ROWS_TO_HOLD_OUT = 100
+BASE_BATCH = 4096
+"""The largest default batch. The default rates are made for batches of up to this size."""
 _MANY_ROWS = 1_000_000
 
 
@@ -39,18 +41,19 @@ def with_sized_defaults(job: Job) -> Job:
     wanted -= given
     if not wanted:
         return job
-    defaults = sized_defaults(training_rows(job))
+    defaults = sized_defaults(training_rows(job), job.train.batch_size)
     held_out = "data.split.valid" in wanted and defaults["data.split.valid"]
     if not (held_out or "valid" in job.data.splits):  # nothing could stop it before it overfits
         defaults |= {"train.epochs": 1, "validation.patience": None, "validation.every_steps": None}
     return changed(job, {name: defaults[name] for name in sorted(wanted)})
 
 
-def sized_defaults(rows: int) -> dict[str, Any]:
+def sized_defaults(rows: int, given_batch: int = BASE_BATCH) -> dict[str, Any]:
     """Small data gets several epochs and early stopping. Large data overfits after one epoch."""
     small = rows < _MANY_ROWS
     validated = rows >= FEWEST_ROWS_TO_HOLD_OUT
-    batch = 2 ** min(max(int(math.log2(max(rows, 1) / 100)), 5), 12)
+    batch = min(2 ** max(int(math.log2(max(rows, 1) / 100)), 5), BASE_BATCH)
+    steps = rows // max(given_batch, BASE_BATCH)
     return {
         "data.split.valid": held_out_share(rows),
         "model.mlp.widths": [400, 400, 400] if rows > 100_000 else [64, 64],
@@ -58,7 +61,7 @@ def sized_defaults(rows: int) -> dict[str, Any]:
         "train.batch_size": batch,
         "train.epochs": 10 if small and validated else 1,
         "validation.patience": 2 if small and validated else None,
-        "validation.every_steps": None if small else max(rows // batch // 10, 200),
+        "validation.every_steps": None if small else max(steps // 10, 200),
     }
 
 

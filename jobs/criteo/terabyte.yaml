@@ -24,7 +24,8 @@ model:
   cross_rank: 512
   mlp: {widths: [1024, 1024, 512, 256]}
 
-train: {batch_size: 65536, epochs: 1, shuffle_rows: 16777216, warmup_steps: 1000, decay: linear}
+# train.lr and the warm-up follow the batch: here they are 0.004 and 1,000 steps.
+train: {batch_size: 65536, epochs: 1, shuffle_rows: 16777216, decay: linear}
 tables: {optimizer: rowwise_adagrad, lr: 0.02}
 validation: {every_steps: 5000, max_rows: 10000000}
 log: {every_steps: 100}
