@@ -23,7 +23,7 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data/ml1m"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--cases", choices=CASES, nargs="+", default=list(CASES))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
