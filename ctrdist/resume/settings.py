@@ -74,11 +74,12 @@ def _with_update_rates(job: Job, earlier: Job) -> Job:
 def _for_trials(job: Job, left_out: Collection[str], first_trial: RunMetadata | None) -> Job:
     """All trials share the default rates, unless the search draws what those follow from."""
     assert job.tune
+    drawn = job.tune.space
     if first_trial and is_large(job):  # the trial got them from the search, as if they were given
         job = _with_values_of(first_trial.job, job, left_out)
-    if not any(name in job.tune.space for name in DECIDING_KEYS):
+    if not any(name in drawn for name in DECIDING_KEYS):
         return job
-    undrawn = [name for name in left_out if name not in job.tune.space]
+    undrawn = [name for name in left_out if name not in drawn]
     return check_job(without_rates(tree_of(job), undrawn), "the job")
 
 
