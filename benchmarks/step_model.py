@@ -15,10 +15,10 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from ctrdist.tables.cpu_kernel import CpuKernel
 
 from benchmarks import contender, peers, workload
 from ctrdist.prepare.summary import aligned
-from ctrdist.tables.cpu_kernel import CpuKernel
 
 CPU, LOOKUPS, BATCH = torch.device("cpu"), 26, 4096
 ROUNDS, STEPS = 15, 4

@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 
 from ctrdist import storage
+from ctrdist.base.clock import Clock
 from ctrdist.checkpoint.load import load, use_outcome
 from ctrdist.config.load import check_job, job_text, with_key
 from ctrdist.launch.resolve import resolve_run
 from ctrdist.launch.worker import work
 from ctrdist.loading.batch import read_ahead
+from ctrdist.loading.requests import routed
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.ranks import device, on_ranks
@@ -84,15 +86,24 @@ def launch_of(job):
     return resolve_run(job, lambda preparation: preparation.run(), print)
 
 
+def fed(batches, tables, clock=None):
+    """The batches as a step takes them."""
+    requested = (routed(batch, tables.routes) for batch in batches)
+    return feed(requested, tables, clock or Clock(tables.device))
+
+
 def train(job, world=1, stream=read_ahead, before=lambda: None, nodes=1, gpu_bytes=None):
     """What `ctrdist train` does, on plain processes. Returns `result.json`.
 
     The ranks pretend to be on this many nodes and, with `gpu_bytes`, on GPUs of that size.
     """
 
+    def routed_stream(reading, routes):
+        return (routed(batch, routes) for batch in stream(reading))
+
     def run():
         before()
-        work(launch, device(), stream, f"node-{dist.get_rank() * nodes // world}", gpu_bytes)
+        work(launch, device(), routed_stream, f"node-{dist.get_rank() * nodes // world}", gpu_bytes)
 
     if not (launch := launch_of(job)).finished:
         on_ranks(world, run)
@@ -137,7 +148,7 @@ def trainer_scores(job, world):
         trainer = Trainer(job, launch.layout, device())
         use_outcome(job.run_dir, lambda checkpoint: load(checkpoint, trainer.state()), print)
         batches = launch.held_out("valid", trainer.rank, world)
-        (batch,) = feed(batches, trainer.tables, trainer.clock)
+        (batch,) = fed(batches, trainer.tables)
         return trainer.network.scores(trainer.logits(batch)).squeeze(1).cpu().numpy()
 
     return np.concatenate(on_ranks(world, score))

@@ -6,7 +6,7 @@ from ctrdist.api.arguments import loaded_job
 from ctrdist.config.load import JobSource
 
 if TYPE_CHECKING:
-    from ctrdist.tables.placement import Plan
+    from ctrdist.tables.plan import Plan
 
 
 def plan(
@@ -17,7 +17,7 @@ def plan(
     gpu_memory: float = 80,
     host_memory: float = 1000,
 ) -> "Plan":
-    """Shows how the tables would be sharded on a cluster, and whether they fit.
+    """Shows how the tables would be sharded on a cluster, whether they fit, and what is sent.
 
     `gpu_memory` is in GB per GPU, and `host_memory` in GB per node.
     """

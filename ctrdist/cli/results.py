@@ -8,7 +8,7 @@ from ctrdist.metrics.reports import Report
 
 if TYPE_CHECKING:
     from ctrdist.prepare.shards import Prepared
-    from ctrdist.tables.placement import Plan
+    from ctrdist.tables.plan import Plan
 
 _NOTABLE_WAIT_SHARE = 0.1
 _NOTABLE_WAIT_SECONDS = 2

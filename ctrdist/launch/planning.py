@@ -5,14 +5,18 @@ import contextlib
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.layout import Layout
+from ctrdist.loading.batch import Reading
+from ctrdist.loading.traffic import traffic_of
 from ctrdist.model.network import Network
 from ctrdist.prepare.preparation import Preparation
+from ctrdist.prepare.shards import Prepared
 from ctrdist.prepare.summary import aligned
 from ctrdist.resume.settings import settled
 from ctrdist.tables.machines import Machines
-from ctrdist.tables.placement import PlacedTable, Plan, plan_tables
+from ctrdist.tables.placement import plan_tables
+from ctrdist.tables.plan import PlacedTable, Plan
 from ctrdist.train import runtime
+from ctrdist.train.spec import training_order
 
 
 def plan_for(
@@ -33,15 +37,24 @@ def plan_for(
         device_bytes=int(gpu_memory * 1e9) if gpus_per_node else 0,
         host_bytes=int(host_memory * 1e9 / per_node),
     )
-    layout = _layout(job)
-    return plan_tables(job, layout, Network(job, layout).widths, machines)
+    prepared = _prepared(job)
+    if not prepared:
+        layout = Encoder(job, {}).layout
+        return plan_tables(job, layout, Network(job, layout).widths, machines, None)
+    layout = prepared.layout(job)
+    order = training_order(job, prepared)
+    shards = tuple(prepared.splits["train"].shards)
+    traffic = traffic_of(Reading(shards, layout, order, 0, machines.world, range(order.steps)))
+    return plan_tables(job, layout, Network(job, layout).widths, machines, traffic)
 
 
 def describe(plan: Plan) -> str:
     tables = [["table", "rows", "width", "sharding", "kernel", "shards", "size", "on ranks"]]
     tables += map(_table_row, plan.tables)
-    loads = [["rank", "shards", "on its GPU", "in host memory", "of that for saving"]]
-    by_rank = zip(plan.device_bytes, plan.host_bytes, plan.save_bytes, strict=True)
+    loads = [
+        ["rank", "shards", "on its GPU", "in host memory", "of that for saving", "sends a step"]
+    ]
+    by_rank = zip(plan.device_bytes, plan.host_bytes, plan.save_bytes, plan.sent_bytes, strict=True)
     for rank, sizes in enumerate(by_rank):
         shards = sum(shard.rank == rank for table in plan.tables for shard in table.shards)
         loads.append([str(rank), str(shards), *map(_size, sizes)])
@@ -49,6 +62,11 @@ def describe(plan: Plan) -> str:
         "The tables fit. Sizes include the optimizer's state. Each rank's load also includes the "
         f"batch's buffers, and {_size(plan.head_bytes)} for the head."
     )
+    if not plan.counted_ids and len(plan.sent_bytes) > 1:
+        verdict += (
+            "\nThe rows are not prepared, so this plan assumes that ids seldom repeat. After "
+            "`ctrdist prepare`, it is balanced by the real ones, as the run's will be."
+        )
     cached = sum("uvm" in table.kernel for table in plan.tables)
     if cached:
         verdict += (
@@ -83,16 +101,17 @@ def _size(size: int) -> str:
     return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:,.2f} MB"
 
 
-def _layout(job: Job) -> Layout:
+def _prepared(job: Job) -> Prepared | None:
     """The job gives the sizes of hashed and bucketed tables. Vocabularies need prepared data."""
-    unfitted = Encoder(job, {})
-    unsized = [encoder for encoder in unfitted.by_field.values() if encoder.sizing_key]
+    unsized = [encoder for encoder in Encoder(job, {}).by_field.values() if encoder.sizing_key]
     if not unsized:
-        return unfitted.layout
+        with contextlib.suppress(JobError):  # a plan may come before the rows do
+            return Preparation(job).existing()
+        return None
     prepared = Preparation(job).existing()
     if not prepared:
         raise JobError(
             f"the size of {unsized[0].field.name!r} is not known yet; run `ctrdist prepare` first, "
             f"or give it a {unsized[0].sizing_key}"
         )
-    return prepared.layout(job)
+    return prepared

@@ -14,7 +14,10 @@ from ctrdist.launch.finish import finish
 from ctrdist.launch.limits import set_up_seconds
 from ctrdist.launch.start import start
 from ctrdist.launch.watchdog import watched
-from ctrdist.loading.batch import Batch, Reading, read_ahead
+from ctrdist.loading.batch import Reading
+from ctrdist.loading.requests import RoutedBatch, read_routed
+from ctrdist.loading.routes import Routes
+from ctrdist.loading.traffic import traffic_of
 from ctrdist.train.callback import Callback
 from ctrdist.train.health import Health
 from ctrdist.train.loop import train_to_the_end
@@ -26,13 +29,13 @@ from ctrdist.train.status import Status
 from ctrdist.train.step import Trainer
 from ctrdist.train.tracing import Tracing
 
-Stream = Callable[[Reading], Iterable[Batch]]
+Stream = Callable[[Reading, Routes], Iterable[RoutedBatch]]
 
 
 def work(
     spec: RunSpec,
     device: torch.device,
-    stream: Stream = read_ahead,
+    stream: Stream = read_routed,
     node: str = socket.gethostname(),
     gpu_bytes: int | None = None,
     status: Status | None = None,
@@ -69,7 +72,8 @@ def work(
         monitor = Monitor(trainer, status, log, progress.step, spec.steps)
 
         if not progress.finished(job, spec.origin.epoch_steps):
-            batches = stream(spec.reading(rank, world, range(progress.step, spec.steps)))
+            reading = spec.reading(rank, world, range(progress.step, spec.steps))
+            batches = stream(reading, trainer.tables.routes)
             with contextlib.closing(_saver(spec, trainer, status, log)) as saver:
                 callbacks = _callbacks(spec, trainer, progress, monitor, saver)
                 schedule = SaveSchedule(job, status)
@@ -79,6 +83,10 @@ def work(
 
 def _trainer(spec: RunSpec, device: torch.device, node: str, gpu_bytes: int | None) -> Trainer:
     split = spec.prepared.splits["train"]
+    rank, world = dist.get_rank(), dist.get_world_size()
+    traffic = None
+    if rank == 0 and world > 1:
+        traffic = traffic_of(spec.reading(rank, world, range(spec.steps)))
     return Trainer(
         spec.job,
         spec.layout,
@@ -88,6 +96,7 @@ def _trainer(spec: RunSpec, device: torch.device, node: str, gpu_bytes: int | No
         rows=spec.rows,
         node=node,
         gpu_bytes=gpu_bytes,
+        traffic=traffic,
     )
 
 

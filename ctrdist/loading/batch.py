@@ -19,24 +19,43 @@ ROUNDS_AT_ONCE = 2
 
 
 class Batch(NamedTuple):
-    """One worker's rows of a step, as the flat arrays of TorchRec's `KeyedJaggedTensor`.
-
-    A bag is the ids of one row for one lookup. The all-to-all needs the same number of bags from
-    every worker, so a short batch is padded with empty bags. Numbers, labels and weights are not
-    padded.
-    """
+    """One worker's rows of a step, as flat arrays."""
 
     ids: np.ndarray
     """The ids of lookup 0 for all rows, then those of lookup 1, and so on."""
     lengths: np.ndarray | None
-    """[lookups · padded rows]: the number of ids in each bag. None if every bag holds one."""
+    """[lookups · rows]: each row's number of ids. None if every lookup has just one."""
     values: np.ndarray | None
-    """The factor on each id's embedding (TorchRec's per-sample weights)."""
+    """The factor on each id's embedding."""
     numbers: np.ndarray
     """[rows · dense width]: the dense features, row by row."""
     labels: np.ndarray
     """[rows · tasks], row by row."""
     weights: np.ndarray | None
+
+
+class LookupIds(NamedTuple):
+    """One lookup's part of a batch."""
+
+    ids: np.ndarray
+    values: np.ndarray | None
+    lengths: np.ndarray | None
+    """[rows]. None if the lookup has one id in every row."""
+
+
+def by_lookup(batch: Batch, layout: Layout) -> list[LookupIds]:
+    rows = len(batch.labels) // len(layout.labels)
+    parts = []
+    start = 0
+    for number, lookup in enumerate(layout.lookups):
+        lengths = None
+        if batch.lengths is not None and lookup.is_bag:
+            lengths = batch.lengths[number * rows : (number + 1) * rows]
+        stop = start + (rows if lengths is None else int(lengths.sum()))
+        values = None if batch.values is None else batch.values[start:stop]
+        parts.append(LookupIds(batch.ids[start:stop], values, lengths))
+        start = stop
+    return parts
 
 
 class _EncodedLookup(NamedTuple):
@@ -59,12 +78,10 @@ class _EncodedLookup(NamedTuple):
         return self.values[span]
 
 
-def pack(
-    table: pa.Table | None, layout: Layout, counts: Iterable[int], size: int
-) -> Iterator[Batch]:
-    """Cuts encoded rows into batches of `counts[i]` rows, each padded to `size` rows."""
+def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int]) -> Iterator[Batch]:
+    """Cuts encoded rows into batches of `counts[i]` rows."""
     if not table:
-        yield from (_empty_batch(layout, size) for _ in counts)
+        yield from (_empty_batch(layout) for _ in counts)
         return
     columns = {name: _one_array(table[name]) for name in table.column_names}
     lookups = [_encoded_lookup(columns, names) for names in layout.lookup_columns]
@@ -80,7 +97,7 @@ def pack(
             values = np.concatenate([lookup.values_in(span) for lookup, span in spans])
         yield Batch(
             ids=np.concatenate([lookup.ids[span] for lookup, span in spans]),
-            lengths=_lengths(lookups, rows, size) if has_bags or stop - start < size else None,
+            lengths=_lengths(lookups, rows) if has_bags else None,
             values=values,
             numbers=numbers[rows].ravel(),
             labels=labels[rows].ravel(),
@@ -121,21 +138,19 @@ def _encoded_lookup(columns: Mapping[str, pa.Array], names: LookupColumns) -> _E
     return _EncodedLookup(ids.values.to_numpy(), values, ids.offsets.to_numpy())
 
 
-def _lengths(lookups: Sequence[_EncodedLookup], rows: slice, size: int) -> np.ndarray:
-    count = rows.stop - rows.start
-    lengths = np.zeros((len(lookups), size), np.int32)
-    lengths[:, :count] = 1
+def _lengths(lookups: Sequence[_EncodedLookup], rows: slice) -> np.ndarray:
+    lengths = np.ones((len(lookups), rows.stop - rows.start), np.int32)
     for i, lookup in enumerate(lookups):
         if lookup.offsets is not None:
-            lengths[i, :count] = np.diff(lookup.offsets[rows.start : rows.stop + 1])
+            lengths[i] = np.diff(lookup.offsets[rows.start : rows.stop + 1])
     return lengths.ravel()
 
 
-def _empty_batch(layout: Layout, size: int) -> Batch:
+def _empty_batch(layout: Layout) -> Batch:
     no_floats = np.zeros(0, np.float32)
     return Batch(
         ids=np.zeros(0, np.int32),
-        lengths=np.zeros(len(layout.lookups) * size, np.int32),
+        lengths=np.zeros(0, np.int32),
         values=no_floats if layout.valued else None,
         numbers=no_floats,
         labels=no_floats,
@@ -167,7 +182,7 @@ class Reading:
             table = read_row_groups(
                 (self.shards[shard], group) for shard, group in row_groups
             ).take(rows)
-        batches = pack(table, self.layout, counts, self.order.share(self.world))
+        batches = pack(table, self.layout, counts)
         numbered = enumerate(batches, self.order.first_step(round))
         return [batch for step, batch in numbered if step in self.steps]
 
@@ -193,6 +208,6 @@ def read_turns(
         if turn.row_group:
             shard, group = turn.row_group
             table = read_row_groups([(shards[shard], group)])
-        return list(pack(table, layout, counts, size))
+        return list(pack(table, layout, counts))
 
     return itertools.chain.from_iterable(ahead(read, turns, 8))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ctrdist.config.training import Tables
-from ctrdist.features.layout import Layout
 
 SMALLEST_SCALE = 2.0**-30
 """Below this, a scale is multiplied into the tables, so that the stored values stay in range."""
@@ -23,68 +22,49 @@ class Scales(NamedTuple):
 
 
 class Decay:
-    def __init__(self, settings: Tables, layout: Layout, device: torch.device) -> None:
+    """A skipped step decays nothing, and only the device knows at once whether a step was skipped.
+
+    So a lookup picks its scale on the device. The host reads the flag only for the update, when
+    the device has a whole later step queued, and so is never left idle.
+    """
+
+    def __init__(self, settings: Tables, device: torch.device) -> None:
         self._settings = settings
         self._scales = Scales()
+        self.expected_scales = self._scales
+        """What `scales` are unless the last step was skipped."""
         cuda = device.type == "cuda"
-        self._pending_lr: float | None = None
-        """The learning rate of a step whose decay is not in the scales yet."""
-        self._was_finite = torch.zeros((), dtype=torch.bool, pin_memory=cuda)
+        self._was_finite = torch.ones((), dtype=torch.bool, device=device)
+        self._flag_on_host = torch.ones((), dtype=torch.bool, pin_memory=cuda)
         self._flag_copied = torch.cuda.Event() if cuda else None
-        sharded = [
-            layout.tables[lookup.table] > settings.replicate_up_to for lookup in layout.lookups
-        ]
-        # `layout.groups` leaves out the sequences, each of which is a group of its own.
-        groups = {lookup.group: [i] for i, lookup in enumerate(layout.lookups)} | layout.groups
-        self._is_sharded = {
-            group: torch.tensor([[sharded[i]] for i in lookups], device=device)
-            for group, lookups in groups.items()
-        }
-        """[lookups, 1] for each group."""
 
     def after_step(self, lr: float, is_finite: Tensor) -> None:
-        """The flag is read in the next step, by when the GPU has long computed it."""
-        if self._settings.l2 or self._settings.forget:
-            self._was_finite.copy_(is_finite, non_blocking=True)
-            self._pending_lr = lr
-            if self._flag_copied:
-                self._flag_copied.record()
+        if not (self._settings.l2 or self._settings.forget):
+            return
+        weights_kept = max(1 - lr * self._settings.l2, SMALLEST_SCALE)
+        sums_kept = 1 - self._settings.forget
+        scales = self.scales
+        self.expected_scales = Scales(scales.weights * weights_kept, scales.sums * sums_kept)
+        self._was_finite = is_finite
+        self._flag_on_host.copy_(is_finite, non_blocking=True)
+        if self._flag_copied:
+            self._flag_copied.record()
 
     @property
     def scales(self) -> Scales:
-        if self._pending_lr is not None:
-            self._apply_step(self._pending_lr)
-            self._pending_lr = None
+        """Waits until the device knows whether the last step was skipped."""
+        if self._scales != self.expected_scales:
+            if self._flag_copied:
+                self._flag_copied.synchronize()
+            self.scales = self.expected_scales if self._flag_on_host else self._scales
         return self._scales
 
     @scales.setter
     def scales(self, scales: Scales) -> None:
-        self._scales = scales
-        self._pending_lr = None
+        self._scales = self.expected_scales = scales
 
-    def true_values(self, looked_up: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self._times(self.scales.weights, looked_up)
-
-    def kernel_gradients(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self._times(self.scales.sums**-0.5, gradients)
-
-    def _apply_step(self, lr: float) -> None:
-        if self._flag_copied:
-            self._flag_copied.synchronize()
-        if self._was_finite:
-            weights_kept = max(1 - lr * self._settings.l2, SMALLEST_SCALE)
-            sums_kept = 1 - self._settings.forget
-            self._scales = Scales(
-                self._scales.weights * weights_kept, self._scales.sums * sums_kept
-            )
-
-    def _times(self, factor: float, groups: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Replicated tables are left as they are: the dense optimizer decays them."""
-        if factor == 1:
-            return groups
-        scaled = {}
-        for group, values in groups.items():
-            is_sharded = self._is_sharded[group]
-            factor_or_one = factor * is_sharded + ~is_sharded
-            scaled[group] = values * factor_or_one
-        return scaled
+    def true_values(self, stored: Tensor) -> Tensor:
+        if_skipped, if_taken = self._scales.weights, self.expected_scales.weights
+        if if_skipped != if_taken:
+            return stored * torch.where(self._was_finite, if_taken, if_skipped)
+        return stored if if_taken == 1 else stored * if_taken

@@ -24,7 +24,6 @@ class Machines:
 @dataclass(frozen=True)
 class Worker:
     node: str
-    device: str
     gpu_bytes: int
     """The GPU's memory, or 0 if the planner is to treat this worker as a CPU."""
     node_bytes: int
@@ -35,7 +34,7 @@ def this_worker(node: str, device: torch.device, gpu_bytes: int | None = None) -
     if gpu_bytes is None:
         cuda = device.type == "cuda"
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if cuda else 0
-    return Worker(node, str(device), gpu_bytes, node_memory())
+    return Worker(node, gpu_bytes, node_memory())
 
 
 def machines_of(workers: Sequence[Worker]) -> Machines:

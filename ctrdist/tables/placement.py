@@ -1,10 +1,9 @@
 """The sharding plan. The job sets each table's optimizer; TorchRec's planner only places it."""
 
+import contextlib
 import math
 import traceback
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,20 +11,21 @@ import torchrec
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
 from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.planner.types import PlannerError, ShardingOption
-from torchrec.distributed.types import ParameterSharding
+from torchrec.distributed.planner.types import Perf, PlannerError, ShardingOption
 
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError, RunError
 from ctrdist.features.layout import Layout
+from ctrdist.loading.traffic import Traffic
 from ctrdist.tables.machines import Machines, Worker, machines_of
 from ctrdist.tables.memory import Reserved, padded, reserved_bytes, shard_bytes
-from ctrdist.tables.routing import Routing
-from ctrdist.tables.torchrec_internals import assign_devices, declare_optimizer, set_table_lr
-from ctrdist.tables.torchrec_names import table_key
+from ctrdist.tables.plan import PlacedShard, PlacedTable, Plan, Shard
+from ctrdist.tables.sent import sent_bytes
+from ctrdist.tables.torchrec_internals import declare_optimizer
 
 _OPTIMIZERS = {
     "rowwise_adagrad": torchrec.optim.RowWiseAdagrad,
@@ -33,130 +33,105 @@ _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
 }
-
-
-class PlacedShard(NamedTuple):
-    rank: int
-    size: int
-    """The bytes of its weights and optimizer state."""
-
-
-@dataclass(frozen=True)
-class PlacedTable:
-    table: str
-    rows: int
-    width: int
-    sharding: str
-    kernel: str
-    shards: list[PlacedShard]
-
-
-@dataclass(frozen=True)
-class Plan:
-    tables: list[PlacedTable]
-    device_bytes: list[int]
-    """Each rank's estimated GPU memory: shards or their caches, the batch, and the head."""
-    host_bytes: list[int]
-    """Each rank's estimated host memory, save buffers included."""
-    by_name: dict[str, ParameterSharding]
-    """The same plan as TorchRec takes it, by each table's `table_key`."""
-    head_bytes: int
-    """The bytes that each rank reserves for the head. On a GPU this includes CUDA's overhead."""
-    save_bytes: list[int]
-    """The part of each rank's host memory that is save buffers."""
-
-
-class _Solution(NamedTuple):
-    """What TorchRec's planner chose, by each table's `table_key`."""
-
-    shardings: dict[str, ParameterSharding]
-    options: dict[str, ShardingOption]
-    """The estimates behind the shardings."""
+_SHARD_COST = 1000
+"""In floats a step, as a shard's traffic is. With it, a table is cut only where that helps."""
+_HOST_MEMORY_SLOWDOWN = 100
+"""About a GPU's memory bandwidth over its link's to the host."""
+_BUFFER_COPIES = 4
+"""Of each vector that is asked for: it and its gradient, on the rank that asks and the owner."""
 
 
 class _Sharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        # TorchRec offers row-wise sharding only on CUDA, but it works on gloo too.
+        # TorchRec offers row-wise sharding only on CUDA. Our exchange has it on CPU too.
         return sorted({*super().sharding_types(compute_device_type), "row_wise"})
 
 
 class _Enumerator(EmbeddingEnumerator):
-    """Adds the memory that TorchRec's estimate for a shard leaves out."""
+    """Rates a shard by its distinct ids, and adds the memory that TorchRec's estimate lacks."""
 
     def __init__(
         self,
         job: Job,
         topology: Topology,
-        batch_size: int,
         constraints: dict[str, ParameterConstraints],
+        traffic: Traffic,
     ) -> None:
-        super().__init__(topology, batch_size, constraints)
+        # With a batch of one row, TorchRec leaves out the buffers of its own exchange.
+        super().__init__(topology, 1, constraints)
         self.job = job
+        self.topology = topology
+        self.traffic = traffic
 
     def populate_estimates(self, sharding_options: list[ShardingOption]) -> None:
         super().populate_estimates(sharding_options)
         rowwise = self.job.tables.optimizer == "rowwise_adagrad"
         for option in sharding_options:
-            if option.compute_kernel == "dense":
-                continue
+            table = _table_of(option, self.traffic.layout)
+            is_replicated = option.compute_kernel == "dense"
+            in_host_memory = option.compute_kernel == "fused_uvm_caching"
+            askers = 1 if is_replicated else self.topology.world_size
             for shard in option.shards:
-                # The shard's checkpoint buffer, which is a second copy for a table in host memory.
-                shard.storage.ddr += shard_bytes(self.job, len(option.tensor), *shard.size)
-                if rowwise and option.compute_kernel == "fused_uvm_caching":
-                    shard.storage.hbm += 4 * shard.size[0]  # FBGEMM keeps this state on the GPU
+                rows, columns = shard.size
+                floats = askers * columns * self.traffic.distinct(table, shard.offset[0], rows)
+                cost = (floats + _SHARD_COST) * (_HOST_MEMORY_SLOWDOWN if in_host_memory else 1)
+                shard.perf = Perf(fwd_compute=0, fwd_comms=cost, bwd_compute=0, bwd_comms=cost)
+                buffers = math.ceil(4 * floats * _BUFFER_COPIES)
+                if self.topology.compute_device == "cuda":
+                    shard.storage.hbm += buffers
+                else:
+                    shard.storage.ddr += buffers
+                if not is_replicated:
+                    # Its checkpoint buffer, which is a second copy for a table in host memory.
+                    shard.storage.ddr += shard_bytes(self.job, len(option.tensor), rows, columns)
+                if rowwise and in_host_memory:
+                    shard.storage.hbm += 4 * rows  # FBGEMM keeps this state on the GPU
 
 
-def collection(
-    job: Job, layout: Layout, widths: dict[str, int], keys: Container[str] | None = None
+def _collection(
+    job: Job, layout: Layout, widths: dict[str, int]
 ) -> torchrec.EmbeddingBagCollection:
-    """All tables, or those that these feature keys read, on the meta device."""
-    routing = Routing(layout)
+    """The tables on the meta device. TorchRec takes no name with a dot, so they have numbers."""
+    # The planner sizes optimizer state as a multiple of the table. Adagrad's stays fp32, and so is
+    # twice an fp16 table, as Adam's is twice an fp32 one. RMSprop's is as large as Adagrad's.
+    is_half_adagrad = job.tables.optimizer == "adagrad" and job.tables.dtype == "fp16"
+    fused = "adam" if is_half_adagrad else job.tables.optimizer
+    dense = "adagrad" if job.train.optimizer == "rmsprop" else job.train.optimizer
     configs = []
-    lr_factors = []
     for number, (table, rows) in enumerate(layout.tables.items()):
-        feature_keys = list(routing.keys_of(table))
-        if keys is not None and feature_keys[0] not in keys:
-            continue
-        is_sharded = rows > job.tables.replicate_up_to
-        is_half = is_sharded and job.tables.dtype == "fp16"
+        is_half = rows > job.tables.replicate_up_to and job.tables.dtype == "fp16"
         configs.append(
             torchrec.EmbeddingBagConfig(
-                name=table_key(number),
+                name=str(number),
                 num_embeddings=rows,
                 embedding_dim=padded(widths[table]),
-                feature_names=feature_keys,
                 data_type=torchrec.DataType.FP16 if is_half else torchrec.DataType.FP32,
                 init_fn=lambda weight: weight,
             )
         )
-        lr_factors.append(lr_factor(job, widths[table]) if is_sharded else 1)
-    tables = torchrec.EmbeddingBagCollection(configs, layout.valued, torch.device("meta"))
-    for weight, factor in zip(tables.parameters(), lr_factors, strict=True):
-        set_table_lr(weight, factor)
+    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    for weight in tables.parameters():
+        is_replicated = len(weight) <= job.tables.replicate_up_to
+        declare_optimizer(weight, _OPTIMIZERS[dense if is_replicated else fused])
     return tables
 
 
-def lr_factor(job: Job, width: int) -> float:
-    """FBGEMM's row-wise Adagrad averages the squared gradient over a row's padding too, which makes
-    its steps larger. This undoes that."""
-    corrects = job.tables.optimizer == "rowwise_adagrad" and "padded_rate" not in job.legacy
-    return math.sqrt(width / padded(width)) if corrects else 1.0
-
-
-def has_fixed_sizes(job: Job, layout: Layout) -> bool:
-    """Whether whole tables can use `FixedExchange`. Fused Adam would move its padding's row."""
-    single = not any(lookup.is_bag or lookup.is_sequence for lookup in layout.lookups)
-    return single and not layout.valued and job.tables.optimizer != "adam"
+def _table_of(option: ShardingOption, layout: Layout) -> str:
+    return list(layout.tables)[int(option.name)]
 
 
 def shared_plan(
-    job: Job, layout: Layout, widths: dict[str, int], workers: Sequence[Worker]
+    job: Job,
+    layout: Layout,
+    widths: dict[str, int],
+    workers: Sequence[Worker],
+    traffic: Traffic | None,
 ) -> Plan:
     """Rank 0 plans and broadcasts the result. If planning fails, every rank raises its error."""
     outcome: list[Plan | Exception | None] = [None]
     if dist.get_rank() == 0:
         try:
-            outcome[0] = plan_tables(job, layout, widths, machines_of(workers))
+            outcome[0] = plan_tables(job, layout, widths, machines_of(workers), traffic)
         except JobError as error:
             outcome[0] = error
         except Exception:  # sent as text, because not every exception can be pickled
@@ -166,14 +141,16 @@ def shared_plan(
     if isinstance(plan, Exception):
         raise plan
     assert plan is not None
-    assign_devices(plan.by_name, [worker.device for worker in workers])
     return plan
 
 
-def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Machines) -> Plan:
+def plan_tables(
+    job: Job, layout: Layout, widths: dict[str, int], machines: Machines, traffic: Traffic | None
+) -> Plan:
+    """The plan that fits, and in which the busiest rank serves the fewest floats a step."""
     reserved = reserved_bytes(job, layout, machines)
-    tables = collection(job, layout, widths)
-    configs = dict(zip(layout.tables, tables.embedding_bag_configs(), strict=True))
+    tables = _collection(job, layout, widths)
+    traffic = traffic or Traffic(layout, math.ceil(job.train.batch_size / machines.world))
 
     # Each rank's bytes, so far without its shards.
     save_bytes = [reserved.replicated_save] + [0] * (machines.world - 1)
@@ -188,130 +165,89 @@ def plan_tables(job: Job, layout: Layout, widths: dict[str, int], machines: Mach
         worker.storage.hbm = max(machines.device_bytes - device_bytes[rank], 0)
         worker.storage.ddr = max(machines.host_bytes - host_bytes[rank], 0)
 
-    def search(whole: bool) -> _Solution | None:
-        constraints = _constraints(job, layout, configs, machines, whole)
-        return _search(job, tables, topology, constraints)
-
-    # With one id per lookup, whole tables send the fewest bytes, so they are used if they fit.
-    solution = search(whole=True) if has_fixed_sizes(job, layout) else None
-    if solution is None:
-        solution = search(whole=False)
-    if solution is None:
-        raise _too_large(job, list(configs.values()), machines, reserved)
+    options = _search(job, tables, topology, machines, traffic)
+    if options is None:
+        raise _too_large(job, tables.embedding_bag_configs(), machines, reserved)
 
     placed = []
-    for table, config in configs.items():
-        option = solution.options[config.name]
-        rows = config.num_embeddings
-        shards = []
-        for shard in option.shards:
-            size = shard_bytes(job, rows, *shard.size)
-            shards.append(PlacedShard(shard.rank, size))
-            device_bytes[shard.rank] += shard.storage.hbm
-            host_bytes[shard.rank] += shard.storage.ddr
+    rectangles: dict[str, list[Shard]] = {}
+    for table, rows in layout.tables.items():
+        option = options[table]
+        # Cutting a table by row may leave the last ranks none.
+        shards = [shard for shard in option.shards if shard.size[0]]
+        rectangles[table] = [Shard(shard.rank, *shard.offset, *shard.size) for shard in shards]
+        sizes = [PlacedShard(shard.rank, shard_bytes(job, rows, *shard.size)) for shard in shards]
+        for shard, (rank, size) in zip(shards, sizes, strict=True):
+            device_bytes[rank] += shard.storage.hbm
+            host_bytes[rank] += shard.storage.ddr
             if option.compute_kernel != "dense":
-                save_bytes[shard.rank] += size
-        placed.append(
-            PlacedTable(
-                table, rows, widths[table], option.sharding_type, option.compute_kernel, shards
-            )
-        )
-    return Plan(placed, device_bytes, host_bytes, solution.shardings, reserved.head, save_bytes)
+                save_bytes[rank] += size
+        kind, kernel = option.sharding_type, option.compute_kernel
+        placed.append(PlacedTable(table, rows, widths[table], kind, kernel, sizes))
+    return Plan(
+        placed,
+        device_bytes,
+        host_bytes,
+        rectangles,
+        reserved.head,
+        save_bytes,
+        sent_bytes(job, machines, placed, rectangles, traffic),
+        counted_ids=bool(traffic.samples),
+    )
 
 
 def _search(
     job: Job,
     tables: torchrec.EmbeddingBagCollection,
     topology: Topology,
-    constraints: dict[str, ParameterConstraints],
-) -> _Solution | None:
-    """Runs TorchRec's planner. None if the tables don't fit."""
-    # The planner sizes optimizer state as a multiple of the table. Adagrad's stays fp32, and so is
-    # twice an fp16 table, as Adam's is twice an fp32 one. RMSprop's is as large as Adagrad's.
-    is_half_adagrad = job.tables.optimizer == "adagrad" and job.tables.dtype == "fp16"
-    fused = "adam" if is_half_adagrad else job.tables.optimizer
-    dense = "adagrad" if job.train.optimizer == "rmsprop" else job.train.optimizer
-    for weight in tables.parameters():
-        replicated = len(weight) <= job.tables.replicate_up_to
-        declare_optimizer(weight, _OPTIMIZERS[dense if replicated else fused])
+    machines: Machines,
+    traffic: Traffic,
+) -> dict[str, ShardingOption] | None:
+    """Runs TorchRec's planner, and returns its choice for each table. None if they don't fit."""
+    layout = traffic.layout
+    constraints = {
+        config.name: _allowed_shardings(job, table, config, machines)
+        for table, config in zip(layout.tables, tables.embedding_bag_configs(), strict=True)
+    }
     chosen: dict[str, ShardingOption] = {}
 
     def record(options: list[ShardingOption]) -> list[ShardingOption]:
-        chosen.update({option.name: option for option in options})
+        chosen.update({_table_of(option, layout): option for option in options})
         return options
 
-    batch_size = math.ceil(job.train.batch_size / topology.world_size)
-    planner = EmbeddingShardingPlanner(
-        topology,
-        batch_size,
-        enumerator=_Enumerator(job, topology, batch_size, constraints),
-        constraints=constraints,
-        storage_reservation=FixedPercentageStorageReservation(0),  # already taken off `topology`
-        proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
-        stats=NoopEmbeddingStats(),
-        debug=False,
-        callbacks=[record],
-    )
-    try:
-        plan = planner.plan(tables, [_Sharder()])
-    except PlannerError:
-        return None
-    return _Solution(dict(plan.plan[""]), chosen)  # "" is the path of the root module
-
-
-def _constraints(
-    job: Job,
-    layout: Layout,
-    configs: dict[str, torchrec.EmbeddingBagConfig],
-    machines: Machines,
-    whole: bool,
-) -> dict[str, ParameterConstraints]:
-    """With `whole`, a table that is left to the planner must fit on one device."""
-    routing = Routing(layout)
-    embeddings_per_row = layout.embeddings_per_row
-    by_name = {}
-    for table, config in configs.items():
-        constraints = _allowed_shardings(job, table, config, machines, whole)
-        constraints.pooling_factors = [1.0] * len(config.feature_names)
-        constraints.num_poolings = [
-            sum(embeddings_per_row[i] for i in lookups)
-            for lookups in routing.keys_of(table).values()
-        ]
-        by_name[config.name] = constraints
-    return by_name
+    # Placing the busiest tables first balances best. Placing the largest first fits best.
+    for first_by in (SortBy.PERF, SortBy.STORAGE):
+        planner = EmbeddingShardingPlanner(
+            topology,
+            batch_size=1,
+            enumerator=_Enumerator(job, topology, constraints, traffic),
+            constraints=constraints,
+            storage_reservation=FixedPercentageStorageReservation(0),  # already off `topology`
+            proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
+            partitioner=GreedyPerfPartitioner(first_by),
+            stats=NoopEmbeddingStats(),
+            debug=False,
+            callbacks=[record],
+        )
+        with contextlib.suppress(PlannerError):
+            planner.plan(tables, [_Sharder()])
+            return chosen
+    return None
 
 
 def _allowed_shardings(
-    job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines, whole: bool
+    job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines
 ) -> ParameterConstraints:
-    rows = config.num_embeddings
-    if rows <= job.tables.replicate_up_to:
+    if config.num_embeddings <= job.tables.replicate_up_to:
         return ParameterConstraints(["data_parallel"], ["dense"])
-    asked = job.tables.pin.get(table, job.tables.sharding)
-    if whole and asked == "auto":
-        return ParameterConstraints(["table_wise"], ["fused"])
-    kinds = _automatic_shardings(machines) if asked == "auto" else [asked]
-    kinds = [kind for kind in kinds if not _leaves_a_rank_empty(kind, rows, machines)]
+    kinds: list[str] = [job.tables.pin.get(table, job.tables.sharding)]
+    if kinds == ["auto"]:
+        kinds = ["table_wise", "row_wise"] if machines.world > 1 else ["table_wise"]
     return ParameterConstraints(
-        kinds or ["table_wise"],
+        kinds,
         ["fused", "fused_uvm_caching"] if machines.device == "cuda" else ["fused"],
         min_partition=padded(max(config.embedding_dim // machines.world, 1)),
     )
-
-
-def _automatic_shardings(machines: Machines) -> list[str]:
-    kinds = ["table_wise"]
-    if machines.world > 1:  # on one rank, it would only add the work of bucketing the ids by rank
-        kinds.append("row_wise")
-    if machines.device == "cuda" and 1 < machines.per_node < machines.world:
-        kinds.append("table_row_wise")
-    return kinds
-
-
-def _leaves_a_rank_empty(kind: str, rows: int, machines: Machines) -> bool:
-    """Such a plan passes TorchRec's planner, and then crashes."""
-    ranks = {"row_wise": machines.world, "table_row_wise": machines.per_node}.get(kind)
-    return ranks is not None and math.ceil(rows / ranks) * (ranks - 1) >= rows
 
 
 def _too_large(

@@ -1,27 +1,35 @@
-"""One flat buffer for all that a step adds up over the ranks, so that it takes one all-reduce."""
+"""Flat buffers for all that a step adds up over the ranks."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ctrdist.tables.coding import Coding
+from ctrdist.train.all_reduce import all_reduce_of
 from ctrdist.train.gradients import Gradients
 from ctrdist.train.totals import BatchSums
 
-_SUMS = 8
-"""Room for the step's sums. It also keeps the gradients aligned for vector instructions."""
-
 
 class Bucket:
-    """Holds sums, the head's gradients, and the changes to its buffers, such as batch norm's
-    statistics. Each `grad` is a view of it."""
+    """Holds the head's gradients, of which each `grad` is a view. The step's sums and the changes
+    to the head's buffers, such as batch norm's statistics, travel apart from them and in fp32."""
 
-    def __init__(self, parameters: Sequence[Tensor], buffers: Sequence[Tensor], tasks: int) -> None:
-        sizes = [_SUMS, _numel(parameters), _numel(buffers), 2 * tasks]
-        self._flat = torch.zeros(sum(sizes), device=parameters[0].device)
-        self.flat_sums, self.gradients, self._all_changes, offset_sums = self._flat.split(sizes)
-        self.sums = BatchSums(*self.flat_sums[: len(BatchSums._fields)].unbind())
+    def __init__(
+        self, parameters: Sequence[Tensor], buffers: Sequence[Tensor], tasks: int, coding: Coding
+    ) -> None:
+        device = parameters[0].device
+        self._all_reduce = all_reduce_of(_numel(parameters), coding, device)
+        self.gradients = self._all_reduce.flat[: _numel(parameters)]
+        sizes = [len(BatchSums._fields), 1, _numel(buffers), 2 * tasks]
+        self._exact = torch.zeros(sum(sizes), device=device)
+        self.flat_sums, dense_square, self._all_changes, offset_sums = self._exact.split(sizes)
+        self.sums = BatchSums(*self.flat_sums.unbind())
+        self._dense_square = dense_square[0]
+        """The sum of each rank's squared norm, which is known before the gradients' sum is."""
+        self._summing: dist.Work | None = None
         self.offset_sums = offset_sums.view(2, tasks)
         """See `usual_offset.newton_sums`."""
         self._buffers = list(buffers)
@@ -34,29 +42,37 @@ class Bucket:
         for parameter, view in pairs:
             parameter.grad = view.to(parameter.dtype)
 
-    def cast_gradients(self) -> None:
-        """Fills the `grad` of any parameter of a user's head that is not in fp32."""
-        for parameter, view in self._not_fp32:
-            parameter.grad = view.to(parameter.dtype)
-
     def remember_buffers(self) -> None:
         """Call this before the forward pass, which may change them."""
         self._before = [buffer.clone() for buffer in self._buffers]
 
-    def start_all_reduce(self, gradients: Gradients, share: float) -> dist.Work | None:
-        """Returns the work to wait for, or None on one rank.
-
-        `share` is this rank's fraction of the batch's rows, which weights its buffers' changes.
-        """
+    def start_summing(self, gradients: Gradients, share: float) -> None:
+        """`share` is this rank's fraction of the batch's rows. It weights its buffers' changes."""
         dense = (gradient.contiguous() for gradient in gradients.dense)
         torch._foreach_copy_([*self.sums, *self._grads], [*gradients.sums, *dense])
         if gradients.offset_sums is not None:
             self.offset_sums.copy_(gradients.offset_sums)
-        if dist.get_world_size() == 1:
-            return None
-        if self._buffers:
-            self._weigh_changes(share)
-        return dist.all_reduce(self._flat, async_op=True)
+        torch.dot(self.gradients, self.gradients, out=self._dense_square)
+        if dist.get_world_size() > 1:
+            if self._buffers:
+                self._weigh_changes(share)
+            self._summing = dist.all_reduce(self._exact, async_op=True)
+        self._all_reduce.start()
+
+    def wait_for_sums(self) -> Tensor:
+        """Whether the loss and all gradients are finite on every rank. The head's may be late."""
+        self._all_reduce.go_on()
+        if self._summing:
+            self._summing.wait()
+        return self._dense_square + self.sums.sparse_square + self.sums.loss.abs() < math.inf
+
+    def wait_for_gradients(self) -> None:
+        self._all_reduce.finish()
+
+    def cast_gradients(self) -> None:
+        """Fills the `grad` of any parameter of a user's head that is not in fp32."""
+        for parameter, view in self._not_fp32:
+            parameter.grad = view.to(parameter.dtype)
 
     def settle_buffers(self, is_finite: Tensor) -> None:
         """Gives each buffer its mean over the ranks, or its old value if the batch is skipped."""

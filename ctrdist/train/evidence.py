@@ -10,6 +10,7 @@ from torch import Tensor
 from ctrdist.base.collectives import all_gathered
 from ctrdist.loading.batch import Batch
 from ctrdist.loading.order import turns_of
+from ctrdist.loading.requests import routed
 from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
 from ctrdist.metrics.reports import Report
 from ctrdist.train.feed import feed
@@ -43,8 +44,9 @@ def evaluate(
 ) -> JobMetrics:
     """The metrics over all ranks' batches. This rank's are also added to any list `kept`."""
     metrics = JobMetrics(trainer.job, trainer.device)
+    requested = (routed(batch, trainer.tables.routes) for batch in batches)
     with trainer.clock.counting_as("evaluation"):
-        for batch in feed(batches, trainer.tables, trainer.clock):
+        for batch in feed(requested, trainer.tables, trainer.clock):
             logits = trainer.logits(batch)
             metrics.add(logits, batch.labels, batch.weights)
             if kept is not None:

@@ -1,7 +1,7 @@
-"""Copies each batch to the device, and sends each id to the rank that holds its embedding.
+"""Copies each batch to the device, and sends its distinct ids to the ranks that hold them.
 
-These are the stages of TorchRec's `TrainPipelineSparseDist`. That class can't be used, because it
-runs the backward pass itself. On CUDA the stages run on a side stream, two batches ahead.
+The ranks exchange the ids' counts two batches ahead, and the ids one batch ahead. On CUDA, a thread
+pins the batches, and the copies and the ids go on a side stream.
 """
 
 import contextlib
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from ctrdist.base.clock import Clock
-from ctrdist.loading.batch import Batch
-from ctrdist.tables.exchange import Ids
+from ctrdist.base.threads import prefetched
+from ctrdist.loading.requests import RoutedBatch
+from ctrdist.tables.exchange import Arriving, Ids
 from ctrdist.tables.sharded import ShardedTables
 
 T = TypeVar("T")
@@ -24,61 +25,62 @@ T = TypeVar("T")
 
 class DeviceBatch(NamedTuple):
     ids: Ids
-    """The ids from all ranks that this worker's shards must look up."""
     dense_features: Tensor
     labels: Tensor
     """[rows, tasks]"""
     weights: Tensor | None
-    bag_counts: list[int]
-    """See `Routing.bag_counts`."""
-    history_lengths: list[Tensor]
+    history_lengths: tuple[Tensor, ...]
     """[rows] for each history."""
 
 
-def feed(batches: Iterable[Batch], tables: ShardedTables, clock: Clock) -> Iterator[DeviceBatch]:
-    device, layout = tables.device, tables.layout
-    routing, exchange = tables.routing, tables.exchange
+def feed(
+    batches: Iterable[RoutedBatch], tables: ShardedTables, clock: Clock
+) -> Iterator[DeviceBatch]:
+    device, exchange = tables.device, tables.exchange
     side = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-    on_side: Any = functools.partial(torch.cuda.stream, side) if side else contextlib.nullcontext
-    tasks, dense_width = len(layout.labels), layout.dense_width
 
-    def copy(array: np.ndarray | None) -> Any:
-        if array is None:
-            return None
-        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-        return tensor.pin_memory().to(device, non_blocking=True) if side else tensor
-
-    def start(batch: Batch) -> DeviceBatch:
+    def send_counts(batch: RoutedBatch) -> tuple[RoutedBatch, Arriving]:
         clock.lap("data")
-        rows = len(batch.labels) // tasks
-        with on_side():
-            return DeviceBatch(
-                exchange.send_ids(batch, copy),
-                copy(batch.numbers.reshape(rows, dense_width)),
-                copy(batch.labels.reshape(rows, tasks)),
-                copy(batch.weights),
-                routing.bag_counts(batch),
-                [copy(routing.lengths(batch)[h.lookups[0], :rows]) for h in layout.histories],
-            )
+        return batch, exchange.send_counts(batch.requests)
 
-    def stage(wait: Callable[[Ids], Ids], earlier: Iterator[DeviceBatch]) -> Iterator[DeviceBatch]:
-        for batch in _one_ahead(earlier):
-            with on_side():
-                ids = wait(batch.ids)
-            clock.lap("exchange")
-            yield batch._replace(ids=ids)
+    def send_ids(batch: RoutedBatch, counts: Arriving) -> DeviceBatch:
+        with torch.cuda.stream(side) if side else contextlib.nullcontext():
+            if side:
+                batch = _with_each(batch, lambda tensor: tensor.to(device, non_blocking=True))
+            ids = exchange.send_ids(batch.requests, counts)
+        clock.lap("exchange")
+        return DeviceBatch(ids, batch.numbers, batch.labels, batch.weights, batch.history_lengths)
 
-    sent = map(start, batches)
-    sized = stage(exchange.wait_for_sizes, sent)
-    for batch in stage(exchange.wait_for_ids, sized):
+    as_tensor = functools.partial(_pinned, device) if side else _shared
+    on_host: Iterable[RoutedBatch] = (_with_each(batch, as_tensor) for batch in batches)
+    if tables.machines.device == "cuda":
+        on_host = prefetched(on_host)
+    counted = _one_ahead(map(send_counts, on_host))
+    for batch in _one_ahead(itertools.starmap(send_ids, counted)):
         if side:
             current = torch.cuda.current_stream()
             current.wait_stream(side)
-            dense = batch.dense_features, batch.labels, batch.weights, *batch.history_lengths
-            for part in (*batch.ids.parts, *dense):
-                if part is not None:
-                    part.record_stream(current)
+            _with_each(batch, functools.partial(Tensor.record_stream, s=current))
         yield batch
+
+
+def _shared(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def _pinned(device: torch.device, array: np.ndarray) -> Tensor:
+    with torch.cuda.device(device):  # a new thread starts on GPU 0
+        return _shared(array).pin_memory()
+
+
+def _with_each(parts: Any, change: Callable[[Any], Any]) -> Any:
+    """Nested tuples, with `change` applied to each array or tensor in them."""
+    if isinstance(parts, np.ndarray | Tensor):
+        return change(parts)
+    if not isinstance(parts, tuple):
+        return parts
+    changed = [_with_each(part, change) for part in parts]
+    return tuple(changed) if type(parts) is tuple else type(parts)(*changed)
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:

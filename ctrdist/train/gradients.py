@@ -1,10 +1,12 @@
 """The head's forward and backward pass over one rank's rows."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ctrdist.config.job import Job
@@ -45,6 +47,7 @@ class HeadPasses:
         self._network = network
         self._layout = layout
         self._batch_size = job.train.batch_size
+        self._share = math.ceil(self._batch_size / dist.get_world_size())
         self._bf16 = bf16
         self._compiled = compiled
         self._device = device = network.bias.device
@@ -67,7 +70,7 @@ class HeadPasses:
             self.last_inputs = self.inputs(batch, looked_up)
             # The passes are compiled for one shape: this rank's rows of a full batch, which may be
             # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
-            has_usual_shape = rows == len(embeddings[0]) or batch_rows == self._batch_size
+            has_usual_shape = rows == self._share or batch_rows == self._batch_size
             passes = self._fast_passes if has_usual_shape else self._passes
             if self._compiled:
                 torch.compiler.cudagraph_mark_step_begin()
@@ -95,22 +98,17 @@ class HeadPasses:
         return Gradients(sums, dense, dict(zip(looked_up, sparse, strict=True)), offset_sums)
 
     def inputs(self, batch: DeviceBatch, looked_up: Groups) -> HeadInputs:
-        """Drops the padding rows, and pools the histories.
-
-        Their shapes change with every batch, so that is done here, outside the compiled loss.
-        """
-        layout, rows = self._layout, len(batch.labels)
-        padded = [group for group in layout.groups if len(looked_up[group]) > rows]
-        groups = looked_up | {group: looked_up[group][:rows] for group in padded}
+        """Pools the histories. Their shapes change with every batch, so that is not compiled."""
+        layout = self._layout
         if not layout.histories:
-            return HeadInputs(batch.dense_features, Pooled(groups, {}))
+            return HeadInputs(batch.dense_features, Pooled(looked_up, {}))
         positions = [
-            Jagged(lengths, batch.bag_counts[history.lookups[0]])
+            Jagged(lengths, len(looked_up[layout.lookups[history.lookups[0]].group]))
             for history, lengths in zip(layout.histories, batch.history_lengths, strict=True)
         ]
         in_bf16 = self._bf16 and self._network.training
         with torch.autocast(self._device.type, torch.bfloat16, in_bf16):
-            pooled = self._network.inputs.pool_histories(groups, positions)
+            pooled = self._network.inputs.pool_histories(looked_up, positions)
         return HeadInputs(batch.dense_features, pooled)
 
     def _through_histories(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ctrdist.checkpoint.progress import Progress
 from ctrdist.config.job import Job
 from ctrdist.errors import Stopped
-from ctrdist.loading.batch import Batch
+from ctrdist.loading.requests import RoutedBatch
 from ctrdist.metrics.reports import Report
 from ctrdist.train.callback import Callback, Stepped
 from ctrdist.train.evidence import evaluate
@@ -21,7 +21,7 @@ def train_to_the_end(
     spec: RunSpec,
     trainer: Trainer,
     progress: Progress,
-    batches: Iterable[Batch],
+    batches: Iterable[RoutedBatch],
     schedule: SaveSchedule,
     callbacks: Sequence[Callback],
 ) -> Progress:

@@ -1,6 +1,5 @@
 """One step of training, the same on CPU and CUDA and for any number of workers."""
 
-import math
 import socket
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from ctrdist.base.clock import Clock
 from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
+from ctrdist.loading.traffic import Traffic
 from ctrdist.model import usual_offset
 from ctrdist.model.network import Network
 from ctrdist.tables.sharded import ShardedTables
@@ -28,7 +28,7 @@ class Trainer:
 
     `rows` is the number of rows that the whole run trains on. Workers with the same `node` share
     a machine. With `gpu_bytes`, the worker plans and steps as on a GPU with that much memory,
-    whatever its `device`.
+    whatever its `device`. Rank 0's `traffic` balances the tables.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Trainer:
         node: str = socket.gethostname(),
         gpu_bytes: int | None = None,
         label_deviation: Sequence[float] = (),
+        traffic: Traffic | None = None,
     ) -> None:
         runtime.check_own_card(device, f"the node {node}")
         self.job = job
@@ -51,13 +52,16 @@ class Trainer:
         self.compiled = runtime.compiles(job, rows, device)
         self.network = Network(job, layout, label_mean, label_deviation).to(device)
         self.tables = ShardedTables(
-            job, layout, self.network.widths, device, self.bf16, node, gpu_bytes, self.compiled
+            job, layout, self.network.widths, device, node, gpu_bytes, traffic
         )
         self.optimizer = dense_optimizer(job, self.network, self.tables.replicated.values())
         self.passes = HeadPasses(job, layout, self.network, self.bf16, self.compiled)
         self.totals = Totals(device)
         self._bucket = Bucket(
-            self.passes.parameters, _averaged_buffers(self.network), len(job.all_tasks)
+            self.passes.parameters,
+            _averaged_buffers(self.network),
+            len(job.all_tasks),
+            self.tables.codings.gradients,
         )
         self._largest_offset_changes = usual_offset.largest_changes(job.all_tasks).to(device)
         self._zero = torch.zeros((), device=device)
@@ -71,35 +75,33 @@ class Trainer:
 
     def step(self, batch: DeviceBatch, number: int, batch_rows: int, lr_scale: float = 1) -> None:
         """Runs step `number`, counted from 0. `batch_rows` is the global batch's row count."""
-        bucket = self._bucket
-        self.tables.set_lr_scale(lr_scale)
-        self.tables.set_steps_taken(number)
+        bucket, exchange = self._bucket, self.tables.exchange
+        self.tables.start_step(number, lr_scale)
         self._generator.manual_seed(hash((self.job.train.seed, number, self.rank)))
-        looked_up = self.tables.look_up(batch.ids, self.clock)
+        looked_up = exchange.look_up(batch.ids, self.clock)
         bucket.remember_buffers()
         gradients = self.passes.gradients(batch, looked_up, batch_rows)
         self.clock.lap("dense")
 
-        reducing = bucket.start_all_reduce(gradients, share=len(batch.labels) / batch_rows)
-        self.tables.send_gradients(gradients.sparse)
-        if reducing:
-            reducing.wait()
+        bucket.start_summing(gradients, share=len(batch.labels) / batch_rows)
+        exchange.send_gradients(gradients.sparse)
+        is_finite = bucket.wait_for_sums()
         self.clock.lap("exchange")
 
-        squared_norm = torch.dot(bucket.gradients, bucket.gradients) + bucket.sums.sparse_square
-        is_finite = squared_norm + bucket.sums.loss.abs() < math.inf
         bucket.settle_buffers(is_finite)
         self._move_usual_offset(number, batch_rows, is_finite)
         self.totals.add(bucket.flat_sums, is_finite)
         if self._masked or is_finite:
-            self._update(squared_norm, is_finite, lr_scale)
+            self._update(is_finite, lr_scale)
         else:
-            self.tables.drop_gradients()
+            exchange.apply_gradients(None, self.clock)
+            bucket.wait_for_gradients()
 
     @torch.no_grad()
     def logits(self, batch: DeviceBatch) -> Tensor:
-        """[rows, tasks], in fp32, for this worker's rows without their padding."""
-        looked_up = self.tables.look_up(batch.ids, self.clock)  # a collective, even with no rows
+        """[rows, tasks], in fp32, for this worker's rows."""
+        # A collective, even with no rows.
+        looked_up = self.tables.exchange.look_up(batch.ids, self.clock)
         if not len(batch.labels):
             return torch.empty_like(batch.labels)
         self.network.eval()
@@ -124,20 +126,26 @@ class Trainer:
         )
         self.network.usual_offset.add_(torch.where(is_finite, change, self._zero))
 
-    def _update(self, squared_norm: Tensor, is_finite: Tensor, lr_scale: float) -> None:
+    def _update(self, is_finite: Tensor, lr_scale: float) -> None:
+        """The tables are updated while the head's gradients travel, unless clipping needs those."""
+        bucket = self._bucket
         clipping = None
         if limit := self.job.train.clip_norm:
+            bucket.wait_for_gradients()
+            squared_norm = torch.dot(bucket.gradients, bucket.gradients) + bucket.sums.sparse_square
             clipping = (limit / squared_norm.sqrt()).clamp(max=1)
-            self._bucket.gradients.mul_(clipping)
+            bucket.gradients.mul_(clipping)
 
         def adjust(gradient: Tensor) -> Tensor:
             if clipping is not None:
                 gradient = gradient * clipping
             return torch.where(is_finite, gradient, self._zero) if self._masked else gradient
 
-        self.tables.update(adjust, is_finite)
-        self.clock.lap("lookup")
-        self._bucket.cast_gradients()
+        self.tables.update(adjust, is_finite, self.clock)
+        if clipping is None:
+            bucket.wait_for_gradients()
+        self.clock.lap("exchange")
+        bucket.cast_gradients()
         dense_step(self.optimizer, lr_scale, is_finite if self._masked else None)
         self.clock.lap("dense")
 

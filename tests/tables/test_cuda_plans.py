@@ -14,8 +14,7 @@ from ctrdist.tables import placement
 from ctrdist.tables.machines import Machines
 from ctrdist.tables.memory import reserved_bytes
 from ctrdist.tables.sharded import ShardedTables
-from ctrdist.train.feed import feed
-from tests.jobs import launch_of, make_job, poisoned, train
+from tests.jobs import fed, launch_of, make_job, poisoned, train
 from tests.ranks import TWO, device, on_ranks
 from tests.train.oracle import assert_matches_plain_training
 
@@ -78,12 +77,14 @@ def test_a_load_is_not_hidden_by_the_cache_of_a_host_memory_table(tmp_path):
 
     def vectors_before_and_after_a_load():
         widths = Network(job, launch.layout).widths
-        tables = ShardedTables(job, launch.layout, widths, device(), False, gpu_bytes=card)
+        tables = ShardedTables(job, launch.layout, widths, device(), gpu_bytes=card)
         tables.initialise()
         batches = list(read_ahead(launch.reading(0, 1, range(1))))
         largest = []
-        for batch in feed(batches * 2, tables, Clock(device())):
-            largest.append(tables.look_up(batch.ids, Clock(device()))["fields"].abs().max().item())
+        for batch in fed(batches * 2, tables):
+            largest.append(
+                tables.exchange.look_up(batch.ids, Clock(device()))["fields"].abs().max().item()
+            )
             for shard in tables.slices():
                 shard.tensor.zero_()
         return largest
@@ -107,9 +108,7 @@ def test_every_rank_gets_rank_zeros_plan_or_its_failure(tmp_path, fault):
 
         placement.plan_tables = disagreeing
         try:
-            return ShardedTables(
-                job, layout, Network(job, layout).widths, device(), False
-            ).plan.tables
+            return ShardedTables(job, layout, Network(job, layout).widths, device()).plan.tables
         except (JobError, RunError) as error:
             return type(error), str(error)
 

@@ -40,7 +40,7 @@ def test_a_cgroup_limits_the_memory_of_a_node(tmp_path, membership, files, limit
     ("nodes", "per_node", "host"), [("aabb", 2, 30), ("abab", 1, 30), ("aaab", 1, 20)]
 )
 def test_a_plan_is_for_the_least_memory_and_for_even_nodes(nodes, per_node, host):
-    workers = [Worker(node, "cuda:0", 40 + rank, 60) for rank, node in enumerate(nodes)]
+    workers = [Worker(node, 40 + rank, 60) for rank, node in enumerate(nodes)]
     assert machines_of(workers) == Machines("cuda", 4, per_node, 40, host)
 
 

@@ -13,8 +13,7 @@ from ctrdist.loading.batch import pack
 from ctrdist.tables import first_values
 from ctrdist.tables.sharded import ShardedTables
 from ctrdist.tables.slices import Part, TensorSlice
-from ctrdist.train.feed import feed
-from tests.jobs import make_job
+from tests.jobs import fed, make_job
 from tests.ranks import device, on_ranks
 from tests.train.oracle import first_table
 
@@ -36,7 +35,7 @@ def one_step(folder, world, sharding, features, start, bags, values=None):
 
     def step():
         tables = ShardedTables(
-            job, encoder.layout, dict.fromkeys(features, start.shape[1]), device(), False
+            job, encoder.layout, dict.fromkeys(features, start.shape[1]), device()
         )
         own = rows.slice(dist.get_rank() * share, share)
         places = [
@@ -51,12 +50,12 @@ def one_step(folder, world, sharding, features, start, bags, values=None):
         ]
         for shard, place in places:
             shard.tensor.copy_(start[place])
-        (batch,) = feed(pack(own, encoder.layout, [len(own)], share), tables, Clock(device()))
-        tables.set_lr_scale(1)
-        (pooled,) = tables.look_up(batch.ids, Clock(device())).values()
-        tables.send_gradients({"fields": torch.full_like(pooled, 1 / len(bags))})
-        tables.update(lambda gradient: gradient, torch.tensor(True))
-        return pooled.detach().cpu()[: len(own)], [(s.name, p, s.tensor.cpu()) for s, p in places]
+        (batch,) = fed(pack(own, encoder.layout, [len(own)]), tables)
+        tables.start_step(0, 1)
+        (pooled,) = tables.exchange.look_up(batch.ids, Clock(device())).values()
+        tables.exchange.send_gradients({"fields": torch.full_like(pooled, 1 / len(bags))})
+        tables.update(lambda gradient: gradient, torch.tensor(True), Clock(device()))
+        return pooled.detach().cpu(), [(s.name, p, s.tensor.cpu()) for s, p in places]
 
     pooled, shards = zip(*on_ranks(world, step), strict=True)
     after = {name: torch.full_like(start, torch.nan) for name in features}
@@ -90,7 +89,7 @@ def test_a_weighted_mean_gets_the_update_of_a_mean(tmp_path, world, sharding):
     assert after["a"].tolist() == [[-0.5] * 8, [-1.5] * 8]
 
 
-def test_a_table_with_too_few_rows_for_every_rank_is_kept_whole(tmp_path):
+def test_a_table_may_have_too_few_rows_for_every_rank(tmp_path):
     _, after = one_step(tmp_path, 3, "row_wise", {"a": {}}, torch.zeros(4, 4), [[0], [3], [3]])
     assert after["a"][:, 0].tolist() == pytest.approx([-1 / 3, 0, 0, -2 / 3])
 
@@ -102,7 +101,7 @@ def test_first_values_depend_on_the_row_alone_and_count_as_progress(tmp_path, sh
     expected = first_table(job, "item", 70_001, 7)
 
     def check():
-        tables, blocks = ShardedTables(job, layout_of(job), {"item": 7}, device(), False), []
+        tables, blocks = ShardedTables(job, layout_of(job), {"item": 7}, device()), []
         tables.initialise(lambda: blocks.append(1))
         for shard in tables.slices():
             rows, columns = shard.tensor.shape

@@ -7,9 +7,8 @@ import torch
 
 from ctrdist.loading.batch import read_ahead
 from ctrdist.model.heads.deepfm import DeepFM
-from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
-from tests.jobs import assert_same, launch_of, make_job
+from tests.jobs import assert_same, fed, launch_of, make_job
 from tests.rankers import ranker_job
 from tests.ranks import TWO, device, on_ranks
 from tests.tables.test_fixed_exchange import SINGLE
@@ -30,7 +29,7 @@ def both(folder, changes, world, look, make_job=make_job):
 
 def test_every_rank_of_an_uneven_batch_compiles_once_and_trains_as_eagerly(tmp_path):
     def train(trainer, reading):
-        for number, batch in enumerate(feed(read_ahead(reading), trainer.tables, trainer.clock)):
+        for number, batch in enumerate(fed(read_ahead(reading), trainer.tables)):
             trainer.step(batch, number, min(35, 200 - 35 * number))
         state = {(s.name, s.row): s.tensor.cpu() for s in trainer.state()}
         return state, torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -57,7 +56,7 @@ POSITION = {"features.place": {"columns": "age", "train_only": True}}
 )
 def test_both_passes_are_one_graph_where_they_can_be(tmp_path, changes, make, is_one_graph):
     def train(trainer, reading):
-        batches = itertools.islice(feed(read_ahead(reading), trainer.tables, trainer.clock), 3)
+        batches = itertools.islice(fed(read_ahead(reading), trainer.tables), 3)
         with torch.profiler.profile() as profile:
             for number, batch in enumerate(batches):
                 trainer.step(batch, number, trainer.job.train.batch_size)
@@ -84,7 +83,7 @@ def test_bf16_dropout_and_batch_norm_give_the_eager_distribution(tmp_path):
 
     def sample(trainer, reading):
         numbers, found = [*range(steps), 0], []
-        batches = feed([next(read_ahead(reading))] * len(numbers), trainer.tables, trainer.clock)
+        batches = fed([next(read_ahead(reading))] * len(numbers), trainer.tables)
         for number, batch in zip(numbers, batches, strict=True):
             trainer.totals.reset_loss()
             trainer.step(batch, number, 32, 0)

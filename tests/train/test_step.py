@@ -4,11 +4,11 @@ import torch
 from ctrdist.config.training import Train
 from ctrdist.errors import Diverged
 from ctrdist.loading.batch import read_ahead
-from ctrdist.train.feed import feed
 from ctrdist.train.optimizers import scheduled_lr_scale
 from ctrdist.train.step import Trainer
 from tests.jobs import (
     assert_same,
+    fed,
     launch_of,
     logged,
     make_job,
@@ -38,7 +38,7 @@ def stepped(job, world, stream, look):
         trainer.tables.initialise()
         batches = stream(launch.reading(trainer.rank, world, range(3)))
         found = [look(trainer)]
-        for number, batch in enumerate(feed(batches, trainer.tables, trainer.clock)):
+        for number, batch in enumerate(fed(batches, trainer.tables)):
             trainer.step(batch, number, job.train.batch_size)
             found.append(look(trainer))
         return found

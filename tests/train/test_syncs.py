@@ -10,9 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ctrdist.config.model import HEADS
 from ctrdist.loading.batch import read_ahead
-from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
-from tests.jobs import launch_of, make_job
+from tests.jobs import fed, launch_of, make_job
 from tests.rankers import ranker_job
 from tests.ranks import CUDA, TWO, device, on_ranks
 
@@ -67,7 +66,7 @@ def counted_syncs():
 def syncs_in_steps(job, layout, batches, gpu_bytes):
     trainer, found = Trainer(job, layout, device(), gpu_bytes=gpu_bytes), []
     trainer.tables.initialise()
-    for number, batch in enumerate(feed(batches, trainer.tables, trainer.clock)):
+    for number, batch in enumerate(fed(batches, trainer.tables)):
         if CUDA and number and job.tables.optimizer != "adam":
             torch.cuda.set_sync_debug_mode("error")  # also sees into the libraries' C++
         with counted_syncs() as syncs:

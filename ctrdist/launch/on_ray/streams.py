@@ -1,13 +1,13 @@
-"""Each worker's stream of batches, which Ray Data's actors read, shuffle and pack."""
+"""Each worker's stream of batches, which Ray Data's actors read, shuffle, pack and route."""
 
 import itertools
 import logging
+import pickle
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import ray
 from ray import cloudpickle
@@ -17,7 +17,9 @@ from ctrdist.base.threads import in_background
 from ctrdist.errors import JobError
 from ctrdist.launch.on_ray.nodes import live_nodes, preferably_on
 from ctrdist.launch.on_ray.pace import Pace
-from ctrdist.loading.batch import ROUNDS_AT_ONCE, Batch, Reading
+from ctrdist.loading.batch import ROUNDS_AT_ONCE, Reading
+from ctrdist.loading.requests import RoutedBatch, routed_round
+from ctrdist.loading.routes import Routes
 
 _ROUNDS_PER_EXECUTION = 4096
 """Rounds per Ray Data execution. Starting one takes seconds, and longer with more rounds."""
@@ -25,15 +27,17 @@ _TASKS_PER_READER = ROUNDS_AT_ONCE + 1
 """One more than a reader works on, so that it never waits for Ray Data to send the next."""
 
 
-def stream(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterator[Batch]:
+def stream(
+    reading: Reading, routes: Routes, readers: int, placement: dict[str, Any]
+) -> Iterator[RoutedBatch]:
     """Yields a worker's batches from `readers` actors, each of which packs whole rounds.
 
     The worker reads its first round itself, and trains on it while the actors start.
     """
     if not reading.rounds:
         return
-    first_round = reading.read(reading.rounds[0])
-    later_batches = _from_actors(reading, readers, placement)
+    first_round = routed_round(reading, routes, reading.rounds[0])
+    later_batches = _from_actors(reading, routes, readers, placement)
     next_batch = in_background(lambda: list(itertools.islice(later_batches, 1)))
     while first_round:
         yield first_round.pop(0)  # frees each batch once it is trained on
@@ -41,7 +45,9 @@ def stream(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterato
     yield from later_batches
 
 
-def _from_actors(reading: Reading, readers: int, placement: dict[str, Any]) -> Iterator[Batch]:
+def _from_actors(
+    reading: Reading, routes: Routes, readers: int, placement: dict[str, Any]
+) -> Iterator[RoutedBatch]:
     """All rounds but the first. One Ray Data execution can span many epochs.
 
     Readers reserve no CPU: if they did, one rank's readers could take the last CPU and starve
@@ -49,12 +55,12 @@ def _from_actors(reading: Reading, readers: int, placement: dict[str, Any]) -> I
     """
     for first in range(1, len(reading.rounds), _ROUNDS_PER_EXECUTION):
         rounds = reading.rounds[first : first + _ROUNDS_PER_EXECUTION]
-        yield from _execution(reading, rounds, readers, placement)
+        yield from _execution(reading, routes, rounds, readers, placement)
 
 
 def _execution(
-    reading: Reading, rounds: range, readers: int, placement: dict[str, Any]
-) -> Iterator[Batch]:
+    reading: Reading, routes: Routes, rounds: range, readers: int, placement: dict[str, Any]
+) -> Iterator[RoutedBatch]:
     """The readers wait for the worker, and Ray Data holds nothing back. If it did, its executor,
     a thread of the worker's process, would spin and take the GIL from the step."""
     pace = Pace(lead=4 * (readers + 1))
@@ -71,7 +77,7 @@ def _execution(
             pace.wait_for_turn(rounds.index(number))
             try:
                 with self._at_once:
-                    return _as_block(reading.read(number))
+                    return _as_block(routed_round(reading, routes, number))
             except (JobError, OSError) as error:  # Ray would wrap it in pages of traceback
                 return pa.table({"error": [cloudpickle.dumps(error)]})
 
@@ -129,18 +135,14 @@ def reader_placement(cpus_wanted: int) -> dict[str, Any]:
     return placement
 
 
-def _as_block(batches: Sequence[Batch]) -> pa.Table:
-    """One Arrow row per batch, which the worker maps from the object store without decoding."""
-    columns = {}
-    for name, arrays in zip(Batch._fields, zip(*batches, strict=True), strict=True):
-        offsets = np.cumsum([0, *(0 if array is None else len(array) for array in arrays)])
-        present = [array for array in arrays if array is not None]
-        values = np.concatenate(present) if present else np.zeros(0, np.int32)
-        absent = pa.array([array is None for array in arrays])
-        columns[name] = pa.LargeListArray.from_arrays(offsets, values, mask=absent)
-    return pa.table(columns)
+def _as_block(batches: list[RoutedBatch]) -> pa.Table:
+    """A row for each array, which the worker maps from the object store, and one for the rest."""
+    arrays: list[pickle.PickleBuffer] = []
+    rest = pickle.dumps(batches, protocol=5, buffer_callback=arrays.append)
+    parts = [*(array.raw() for array in arrays), rest]
+    return pa.table({"part": pa.array(parts, pa.large_binary())})
 
 
-def _as_batches(block: pa.Table) -> Iterator[Batch]:
-    for cells in zip(*block.columns, strict=True):
-        yield Batch._make(cell.values.to_numpy() if cell.is_valid else None for cell in cells)
+def _as_batches(block: pa.Table) -> list[RoutedBatch]:
+    *arrays, rest = (part.as_buffer() for part in block["part"])
+    return pickle.loads(rest, buffers=arrays)

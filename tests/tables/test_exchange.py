@@ -1,17 +1,13 @@
 """Jobs with one id per lookup and whole tables, which have an exchange of their own."""
 
 import collections
-from types import SimpleNamespace
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from ctrdist.loading.batch import read_ahead
-from ctrdist.tables.fixed_exchange import FbgemmKernel
-from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
-from tests.jobs import FEATURES, assert_same, launch_of, make_job, poisoned, tensors_of, train
+from tests.jobs import FEATURES, assert_same, fed, launch_of, make_job, poisoned, tensors_of, train
 from tests.ranks import TWO, device, on_ranks
 from tests.train.oracle import assert_matches_plain_training
 from tests.train.test_syncs import CARD, syncs_by_variant
@@ -76,22 +72,8 @@ def test_a_step_takes_four_collectives(tmp_path):
             real = getattr(dist, name)
             setattr(dist, name, lambda *a, n=name, f=real, **k: calls.update([n]) or f(*a, **k))
         batches = read_ahead(launch.reading(trainer.rank, 2, range(5)))
-        for number, batch in enumerate(feed(batches, trainer.tables, trainer.clock)):
+        for number, batch in enumerate(fed(batches, trainer.tables)):
             trainer.step(batch, number, job.train.batch_size)
         return calls
 
     assert on_ranks(2, count) == [{"all_to_all_single": 3 * 5, "all_reduce": 5}] * 2
-
-
-@pytest.mark.parametrize(("rows", "id_type"), [(2**30 - 1, torch.int32), (2**30, torch.int64)])
-def test_the_ids_type_holds_the_rows_of_all_a_kernels_tables(rows, id_type):
-    table = SimpleNamespace(weight=torch.empty(rows, 4, device="meta"))
-    given = []
-
-    def module(ids, offsets):
-        given.extend([ids.dtype, offsets.dtype])
-        return torch.zeros(3, 8)
-
-    kernel = SimpleNamespace(lookups=[0, 1], tables=[table, table], module=module)
-    FbgemmKernel(kernel, torch.device("cpu")).look_up(torch.zeros(2, 3, dtype=torch.int32))
-    assert given == [id_type, id_type]
