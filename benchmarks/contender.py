@@ -4,6 +4,7 @@ For each line with a number of steps, it takes them and prints the seconds of on
 ctrdist only to run ctrdist, so a peer's environment need not have it.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -41,15 +42,25 @@ def ours(order: dict, device: torch.device) -> peers.Step:
     from ctrdist.base.process import reuse_freed_memory
     from ctrdist.config.load import load_job
     from ctrdist.launch.resolve import resolve_run
+    from ctrdist.loading.requests import routed
+    from ctrdist.loading.traffic import traffic_of
     from ctrdist.train.feed import feed
     from ctrdist.train.step import Trainer
 
     job = load_job(order["job"], [*order["overrides"], f"run_dir={order['scratch']}/run"])
     launch = resolve_run(job, lambda preparation: preparation.run(), print)
     reuse_freed_memory()
-    trainer = Trainer(job, launch.layout, device, gpu_bytes=order.get("gpu_bytes"))
+    rank, world = order["rank"], order["world"]
+    traffic = traffic_of(launch.reading(rank, world, range(launch.steps)))
+    trainer = Trainer(job, launch.layout, device, gpu_bytes=order.get("gpu_bytes"), traffic=traffic)
     trainer.tables.initialise()
-    repeated = itertools.cycle(full_batches(launch, order["rank"], order["world"]))
+    route = functools.partial(routed, routes=trainer.tables.routes)
+    in_memory = full_batches(launch, rank, world)
+    # Finding the distinct ids is the readers' work. It counts where it takes the step's own cores.
+    if trainer.tables.machines.device == "cuda":
+        repeated = itertools.cycle(list(map(route, in_memory)))
+    else:
+        repeated = map(route, itertools.cycle(in_memory))
     batches = enumerate(feed(repeated, trainer.tables, trainer.clock))
 
     def step() -> None:
@@ -67,6 +78,15 @@ def peer(order: dict, device: torch.device) -> peers.Step:
         from ctrdist.base.process import reuse_freed_memory
 
         reuse_freed_memory()
+    if kind == "pipelined":
+        rank, world = order["rank"], order["world"]
+        own = [
+            (ids.chunk(world, 1)[rank], numbers.chunk(world)[rank], labels.chunk(world)[rank])
+            for ids, numbers, labels in batches
+        ]
+        from benchmarks.pipelined_peer import pipelined_torchrec
+
+        return pipelined_torchrec(sizes, own, device, order["bf16"], order["replicate_up_to"])
     if kind == "deepctr":
         return peers.deepctr(sizes, batches, device)
     if kind == "din":

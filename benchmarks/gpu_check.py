@@ -23,7 +23,7 @@ PYTEST = "pytest -v -rs --tb=short --no-header"
 SPEED = "benchmarks.speed --models deepfm --steps-only --rounds 5 --batch"
 PARTS = {
     "parity": f"{PYTEST} tests/train/test_parity.py",  # includes fused Adam
-    "single-ids": f"{PYTEST} tests/tables/test_fixed_exchange.py",
+    "exchange": f"{PYTEST} tests/tables/test_exchange.py tests/tables/test_coding.py",
     "default-device": f"{PYTEST} tests/launch/on_ray/test_train.py -k default_device",
     # One worker trains without Ray, as above, unless it has Ray Train's callbacks, as here.
     "ray": f"{PYTEST} tests/launch/on_ray/test_library.py -k ray_worker_gives_the_same_bits",

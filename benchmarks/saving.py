@@ -15,7 +15,7 @@ from ctrdist.base.process import reuse_freed_memory
 from ctrdist.checkpoint.progress import Progress
 from ctrdist.checkpoint.save import Saver
 from ctrdist.launch.resolve import resolve_run
-from ctrdist.loading.batch import read_ahead
+from ctrdist.loading.requests import read_routed
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.ranks import device, on_ranks
@@ -29,7 +29,8 @@ def measure(launch, threads: int) -> tuple[int, dict[str, list[float]]]:
     trainer = Trainer(launch.job, launch.layout, device())
     trainer.tables.initialise()
     reading = launch.reading(0, 1, range(16))
-    batches = feed(itertools.cycle(list(read_ahead(reading))), trainer.tables, trainer.clock)
+    in_memory = list(read_routed(reading, trainer.tables.routes))
+    batches = feed(itertools.cycle(in_memory), trainer.tables, trainer.clock)
     saver, numbers = Saver(launch.origin, trainer.state_to_save, {}), itertools.count(1)
 
     def save() -> None:

@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,15 +28,31 @@ from ctrdist.config.job import Resources
 from ctrdist.launch.on_ray.cluster import connected
 from ctrdist.launch.on_ray.streams import stream
 from ctrdist.launch.resolve import resolve_run
+from ctrdist.model.network import Network
 from ctrdist.prepare.summary import aligned
+from ctrdist.tables.machines import Machines
+from ctrdist.tables.placement import plan_tables
+from ctrdist.tables.stacks import stacked
 from ctrdist.train.runtime import uses_bf16
 from ctrdist.train.spec import RunSpec
 
 Measure = Callable[[], float]
 Rates = dict[str, list[float]]
 OURS, END_TO_END = "ctrdist, the step", "ctrdist train, from Parquet"
+EIGHT_GPUS = Machines("cuda", 8, 8, 80 * 10**9, 10**11)
 TUNED = "TorchRec, tuned"
 """With our precision and allocator settings, a compiled head and fused Adam."""
+
+
+class Contender(NamedTuple):
+    """A `Measure` of rows a second."""
+
+    seconds: Measure
+    rows: int
+    """Those that it trains on in each measurement."""
+
+    def __call__(self) -> float:
+        return self.rows / self.seconds()
 
 
 @contextlib.contextmanager
@@ -44,11 +61,12 @@ def contender(
     cores: list[list[int]],
     python: str = sys.executable,
     apart: bool = False,
+    checkout: str | None = None,
     **order: object,
-) -> Iterator[Measure]:
+) -> Iterator[Contender]:
     """A process for each set of cores: ranks of one run or, `apart`, each a run of its own.
 
-    Once warm, each measurement takes about a second.
+    Once warm, each measurement takes about a second. `checkout` has another commit's code.
     """
 
     def seconds(steps: int) -> float:
@@ -68,10 +86,13 @@ def contender(
                 told |= {"rank": 0, "world": 1, "scratch": tempfile.mkdtemp(dir=scratch)}
             command = [python, "-m", "benchmarks.contender", json.dumps(told)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            ranks.append(stack.enter_context(subprocess.Popen(command, text=True, **pipes)))
+            ranks.append(
+                stack.enter_context(subprocess.Popen(command, text=True, cwd=checkout, **pipes))
+            )
         seconds(5)
         steps = max(2, round(1 / seconds(3)))
-        yield lambda: batch * (len(cores) if apart else 1) / seconds(steps)
+        runs = len(cores) if apart else 1
+        yield Contender(lambda: steps * seconds(steps), steps * batch * runs)
 
 
 def ours(
@@ -153,10 +174,13 @@ def scaling(options: argparse.Namespace) -> Rates:
 
 
 def reader(launch: RunSpec) -> list[float]:
-    """One reader on Ray Data reads, shuffles and packs. The first of six epochs warms up."""
+    """One reader on Ray Data reads, shuffles and routes. The first of six epochs warms up."""
+    job, layout = launch.job, launch.layout
+    plan = plan_tables(job, layout, Network(job, layout).widths, EIGHT_GPUS, traffic=None)
+    routes, _ = stacked(plan, layout, rank=0)
     order, marks = launch.order, []
     with connected(Resources()):
-        batches = stream(launch.reading(0, 1, range(6 * order.steps)), 1, {})
+        batches = stream(launch.reading(0, 1, range(6 * order.steps)), routes, 1, {})
         for step, _ in enumerate(batches, 1):
             marks += [time.perf_counter()] * (step % order.steps == 0)
     return (order.rows / np.diff(marks)).tolist()

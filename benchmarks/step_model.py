@@ -15,10 +15,10 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from ctrdist.tables.cpu_kernel import CpuKernel
 
 from benchmarks import contender, peers, workload
 from ctrdist.prepare.summary import aligned
+from ctrdist.tables.exchange import Exchange
 
 CPU, LOOKUPS, BATCH = torch.device("cpu"), 26, 4096
 ROUNDS, STEPS = 15, 4
@@ -45,10 +45,10 @@ def ours(model: str, batch: int, scratch: str) -> peers.Step:
 
 def profile(step: peers.Step) -> Profile:
     marked = {
-        name: torch.profiler.record_function("tables")(getattr(CpuKernel, name))
-        for name in ("look_up", "update")
+        name: torch.profiler.record_function("tables")(getattr(Exchange, name))
+        for name in ("look_up", "send_gradients", "apply_gradients")
     }
-    with mock.patch.multiple(CpuKernel, **marked), torch.profiler.profile(with_flops=True) as taken:
+    with mock.patch.multiple(Exchange, **marked), torch.profiler.profile(with_flops=True) as taken:
         timeit.timeit(step, number=STEPS)
     seconds = timeit.timeit(step, number=STEPS)  # without the profiler's overhead
     products = [event for event in taken.events() if event.name in PRODUCTS]

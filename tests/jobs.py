@@ -16,6 +16,10 @@ from ctrdist.launch.resolve import resolve_run
 from ctrdist.launch.worker import work
 from ctrdist.loading.batch import read_ahead
 from ctrdist.loading.requests import routed
+from ctrdist.model.network import Network
+from ctrdist.tables.machines import Machines
+from ctrdist.tables.placement import plan_tables
+from ctrdist.tables.stacks import stacked
 from ctrdist.train.feed import feed
 from ctrdist.train.step import Trainer
 from tests.ranks import device, on_ranks
@@ -84,6 +88,12 @@ def job_file(job, path):
 
 def launch_of(job):
     return resolve_run(job, lambda preparation: preparation.run(), print)
+
+
+def routes_of(job, layout, world, rank=0):
+    machines = Machines("cpu", world, 1, 0, 10**12)
+    plan = plan_tables(job, layout, Network(job, layout).widths, machines, traffic=None)
+    return stacked(plan, layout, rank)[0]
 
 
 def fed(batches, tables, clock=None):

@@ -15,7 +15,7 @@ class AllReduce(Protocol):
     """Every rank gets the same bits."""
 
     flat: Tensor
-    """This rank's floats, which `finish` replaces by the sums. It may be longer than was asked."""
+    """This rank's floats, which `finish` replaces by the sums."""
 
     def start(self) -> None: ...
 
@@ -67,11 +67,12 @@ class _OfBytes:
     def __init__(self, floats: int, coding: Coding, device: torch.device) -> None:
         self._world = dist.get_world_size()
         part_blocks = math.ceil(floats / BLOCK / self._world)
-        self.flat = torch.zeros(self._world * part_blocks * BLOCK, device=device)
+        self._blocks = torch.zeros(self._world * part_blocks, BLOCK, device=device)
+        self.flat = self._blocks.view(-1)[:floats]
         self._coding = coding
 
     def start(self) -> None:
-        sent = self._coding.encode(self.flat.view(-1, BLOCK))
+        sent = self._coding.encode(self._blocks)
         parts = torch.empty_like(sent)
         self._parts = Arriving(parts, dist.all_to_all_single(parts, sent, async_op=True))
 
@@ -83,4 +84,5 @@ class _OfBytes:
         self._sums = Arriving(sums, work)
 
     def finish(self) -> None:
-        self.flat.copy_(self._coding.decode(self._sums.wait()).view(-1))
+        # The padding keeps its zeros. A skipped step's NaN would stay there, and spoil its block.
+        self.flat.copy_(self._coding.decode(self._sums.wait()).view(-1)[: len(self.flat)])

@@ -22,7 +22,7 @@ class Bucket:
     ) -> None:
         device = parameters[0].device
         self._all_reduce = all_reduce_of(_numel(parameters), coding, device)
-        self.gradients = self._all_reduce.flat[: _numel(parameters)]
+        self.gradients = self._all_reduce.flat
         sizes = [len(BatchSums._fields), 1, _numel(buffers), 2 * tasks]
         self._exact = torch.zeros(sum(sizes), device=device)
         self.flat_sums, dense_square, self._all_changes, offset_sums = self._exact.split(sizes)

@@ -1,3 +1,6 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctrdist import api
@@ -5,7 +8,7 @@ from ctrdist.config import recipes
 from ctrdist.errors import JobError
 from ctrdist.tables.memory import CUDA_BYTES
 from ctrdist.train.step import Trainer
-from tests.jobs import launch_of, make_job
+from tests.jobs import job_file, launch_of, make_job
 from tests.ranks import device, on_ranks
 
 TERABYTE = recipes.folder() / "criteo/terabyte.yaml"
@@ -81,10 +84,24 @@ def test_planned_sizes_are_the_real_ones(tmp_path, tables):
     assert sum(plan.host_bytes) == pytest.approx(2 * real, rel=0.1)
 
 
-def test_single_ids_get_whole_tables_unless_one_is_too_large_for_a_gpu():
-    def shardings(gpu_memory):
-        plan = api.plan(TERABYTE, nodes=2, gpus_per_node=8, gpu_memory=gpu_memory)
-        assert {table.kernel for table in plan.tables} == {"fused"}
-        return {table.sharding for table in plan.tables}
-
-    assert shardings(80) == {"table_wise"} != shardings(12)
+@pytest.mark.parametrize("nodes", [1, 2, 8])
+def test_tables_are_balanced_by_their_distinct_ids_and_not_by_their_size(tmp_path, command, nodes):
+    """All tables are as large, and one has most of the distinct ids."""
+    random, world = np.random.default_rng(0), 8 * nodes
+    spreads = {"busy": 10**6} | {f"id{i}": 3 + 20 * i for i in range(9)}
+    columns = {name: random.integers(spread, size=4096 * world) for name, spread in spreads.items()}
+    pq.write_table(pa.table(columns | {"label": columns["busy"] % 2}), tmp_path / "rows.parquet")
+    changes = {
+        "features": {name: {"hash_size": 100_000} for name in spreads},
+        "data": {"train": str(tmp_path / "rows.parquet"), "valid": None},
+        "train.batch_size": 4096 * world,
+    }
+    job = make_job(tmp_path, changes)
+    machines = ("--nodes", nodes, "--gpus-per-node", 8)
+    _, said = command("plan", job_file(job, tmp_path / "job.yaml"), *machines)
+    assert "sends a step" in said and "assumes that ids seldom repeat" in said
+    guessed = api.plan(job, nodes=nodes, gpus_per_node=8)
+    api.prepare(job)
+    counted = api.plan(job, nodes=nodes, gpus_per_node=8)
+    assert counted.tables[0].sharding == "row_wise"
+    assert max(counted.sent_bytes) < 1.2 * np.mean(counted.sent_bytes) < max(guessed.sent_bytes) / 5

@@ -96,8 +96,7 @@ def test_each_row_group_of_held_out_rows_is_decoded_by_one_rank(
     assert (
         len(decoded) == len(set(decoded)) <= sum(pq.read_metadata(s).num_row_groups for s in shards)
     )
-    for step in zip(*ranks, strict=True):  # all ranks exchange equally many bags
-        assert len({len(b.ids if b.lengths is None else b.lengths) for b in step}) == 1
+    assert len({len(own) for own in ranks}) == 1  # every lookup is a collective
     rows = np.sort(np.concatenate([b.ids for own in ranks for b in own]))
     assert len(set(rows)) == len(rows) == (max_rows or sum(sizes))
     assert np.array_equal(rows, np.sort(np.concatenate([b.ids for b in batches(0, 1)])))

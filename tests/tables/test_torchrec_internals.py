@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     EmbeddingLocation,
@@ -16,7 +17,8 @@ from ctrdist.train import runtime
 
 def test_fbgemm_counts_on_from_the_step_that_it_is_given():
     spec = (3, 4, EmbeddingLocation.HOST, ComputeDevice.CPU)
-    table = SplitTableBatchedEmbeddingBagsCodegen([spec], device="cpu")
+    adagrad = EmbOptimType.EXACT_ROWWISE_ADAGRAD
+    table = SplitTableBatchedEmbeddingBagsCodegen([spec], optimizer=adagrad, device="cpu")
     torchrec_internals.set_step(table, 41)
     table(torch.tensor([2]), torch.tensor([0, 1]))
     assert table.iter.item() == table.iter_cpu.item() == 42

@@ -11,7 +11,7 @@ from ctrdist.train.step import Trainer
 from tests.jobs import assert_same, fed, launch_of, make_job
 from tests.rankers import ranker_job
 from tests.ranks import TWO, device, on_ranks
-from tests.tables.test_fixed_exchange import SINGLE
+from tests.tables.test_exchange import SINGLE
 
 
 def both(folder, changes, world, look, make_job=make_job):

@@ -123,6 +123,7 @@ def test_no_optimizer_or_sharding_syncs(tmp_path):
             "tables.optimizer": "adagrad",
             "tables.sharding": "column_wise",
         },
+        "bytes": {"train.precision": "auto"},
         "crosses": {
             "features.pair": {"kind": "cross", "columns": ["user", "age"], "hash_size": 40}
         },
@@ -137,9 +138,22 @@ def test_the_counter_catches_the_sync_of_a_step_that_is_not_masked(tmp_path):
     assert len(found["adam"]) == 1 and "train/step.py" in found["adam"][0]
 
 
-def test_decay_waits_only_for_the_flag_of_the_step_before(tmp_path):
-    (found,) = syncs_by_variant(tmp_path, {"l2": {"tables.l2": 0.1}}, 1)
-    assert len(found["l2"]) == 1 and "tables/decay.py" in found["l2"][0]
+def test_decay_reads_only_the_flag_of_the_step_before_and_only_to_update(tmp_path):
+    """The flag is in host memory, and the device has this step's passes queued by then."""
+    launch = launch_of(job := make_job(tmp_path, {"tables": {"l2": 0.1, "forget": 0.1}}))
+
+    def reads_before_and_in_the_update():
+        trainer = Trainer(job, launch.layout, device(), gpu_bytes=CARD)
+        first, second = fed(read_ahead(launch.reading(0, 1, range(2))), trainer.tables)
+        trainer.step(first, 0, 32)
+        update, before = trainer.tables.update, []
+        with counted_syncs() as syncs:
+            trainer.tables.update = lambda *arguments: before.extend(syncs) or update(*arguments)
+            trainer.step(second, 1, 32)
+        return before, syncs
+
+    ((before, (only,)),) = on_ranks(1, reads_before_and_in_the_update)
+    assert before == [] and "tables/decay.py" in only
 
 
 @pytest.mark.parametrize(

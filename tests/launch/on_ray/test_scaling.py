@@ -98,7 +98,7 @@ from ctrdist.config.load import load_job
 from ctrdist.launch.on_ray.capacity import needs_of
 from ctrdist.launch.on_ray.cluster import Cluster
 from ctrdist.launch.on_ray.streams import reader_placement, stream
-from tests.jobs import launch_of
+from tests.jobs import launch_of, routes_of
 
 ray.init(sys.argv[1])
 launch = launch_of(job := load_job(sys.argv[2]))
@@ -107,15 +107,16 @@ assert needs.device == "cuda" and not needs.has_nodes()
 
 @ray.remote(num_cpus=needs.per_worker["CPU"], num_gpus=needs.per_worker["GPU"])
 class Rank:
-    def first_batch_from_a_reader(self, reading):
-        self.batches = stream(reading, 2, reader_placement(6))  # and its readers stay
+    def first_batch_from_a_reader(self, reading, routes):
+        self.batches = stream(reading, routes, 2, reader_placement(6))  # and its readers stay
         for _ in reading.read(0):
             next(self.batches)
         return len(next(self.batches).labels)
 
 ranks = [Rank.remote() for _ in range(2)]
 readings = [launch.reading(n, 2, range(1000)) for n in range(2)]
-asked = [r.first_batch_from_a_reader.remote(own) for r, own in zip(ranks, readings)]
+routes = routes_of(job, launch.layout, 2)
+asked = [r.first_batch_from_a_reader.remote(own, routes) for r, own in zip(ranks, readings)]
 assert ray.get(asked) == [16, 16]
 """
 
