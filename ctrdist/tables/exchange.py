@@ -7,7 +7,6 @@ The head gets tensors whose shapes follow from the number of rows alone.
 """
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -85,15 +84,20 @@ class Exchange:
     """Every rank calls these methods in this order. Ids may be batches ahead of the lookup."""
 
     def __init__(
-        self, routes: Routes, links: Sequence[Link], codings: Codings, timeout: timedelta
+        self,
+        routes: Routes,
+        links: Sequence[Link],
+        codings: Codings,
+        hosts: dist.ProcessGroup | None,
     ) -> None:
-        """`links` has the stacks of the first route, then those of the second, and so on."""
+        """`links` has the stacks of the first route, then those of the second, and so on.
+
+        `hosts` is a group on gloo, or None on one rank.
+        """
         self._routes = routes
         self._links = links
         self._codings = codings
-        self._hosts = None
-        if any(link.crosses_ranks for link in links):
-            self._hosts = dist.new_group(backend="gloo", timeout=timeout)
+        self._hosts = hosts
         self._ids = Ids((), ())
         self._gradients: list[Arriving] = []
 

@@ -54,6 +54,9 @@ class ShardedTables:
         self.machines = machines_of(workers)
         self.plan = shared_plan(job, layout, widths, workers, traffic)
         self._cores = max(len(os.sched_getaffinity(0)) // self.nodes.count(node), 1)
+        # This comes before the tables, whose allocation may take one rank longer than its timeout.
+        timeout = timedelta(seconds=job.resources.timeout_seconds + 60)  # after the watchdog
+        hosts = dist.new_group(backend="gloo", timeout=timeout) if len(workers) > 1 else None
         self.decay = Decay(job.tables, device)
         self.routes, stacks = stacked(self.plan, layout, dist.get_rank())
         links = [self._link(stack) for stack in stacks]
@@ -67,8 +70,7 @@ class ShardedTables:
         }
         """The replicated tables, for the dense optimizer."""
         self.codings = codings_of(job, self.machines)
-        timeout = timedelta(seconds=job.resources.timeout_seconds + 60)  # after the watchdog
-        self.exchange = Exchange(self.routes, links, self.codings, timeout)
+        self.exchange = Exchange(self.routes, links, self.codings, hosts)
 
     def _link(self, stack: Stack) -> Link:
         if stack.is_replicated:

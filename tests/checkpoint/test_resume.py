@@ -27,7 +27,7 @@ from tests.jobs import (
     write_csv,
 )
 from tests.ranks import CUDA, TWO, RankDied, device, on_ranks
-from tests.tables.test_fixed_exchange import SINGLE
+from tests.tables.test_exchange import SINGLE
 
 EXACT = 1e-5 * CUDA
 """A GPU's reductions need not repeat bit for bit."""

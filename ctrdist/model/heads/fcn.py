@@ -26,6 +26,8 @@ class FCNSettings(Model):
 
     @property
     def has_dropout(self) -> bool:
+        if self.head:  # a user's head has the keys of all heads
+            return super().has_dropout
         return self.cross_dropout > 0
 
 
