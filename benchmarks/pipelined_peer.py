@@ -84,7 +84,7 @@ def pipelined_torchrec(
         else:
             constraints[config.name] = ParameterConstraints(["table_wise"], ["fused"])
             apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, [weight], {"lr": 0.01})
-    codecs = get_qcomm_codecs_registry(QCommsConfig(CommType.FP16, CommType.FP8), device=device)
+    codecs = get_qcomm_codecs_registry(QCommsConfig(CommType.FP16, CommType.INT8), device=device)
     sharders = [EmbeddingBagCollectionSharder(qcomm_codecs_registry=codecs)]
     topology = Topology(dist.get_world_size(), device.type)
     planner = EmbeddingShardingPlanner(topology, constraints=constraints, debug=False)
