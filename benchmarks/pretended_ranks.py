@@ -22,7 +22,7 @@ from benchmarks import contender
 
 PERIOD = 32
 """The steps after which a contender's batches repeat."""
-COLLECTIVES = ("all_to_all_single", "all_reduce", "reduce_scatter_tensor", "all_gather_into_tensor")
+COLLECTIVES = ("all_to_all_single", "all_reduce")
 
 
 def warm_rank(order: dict, rank: int) -> Callable[[], object]:

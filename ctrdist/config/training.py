@@ -33,7 +33,7 @@ class Train(Section):
     shuffle_rows: PositiveInt = 262_144
     """The shuffle buffer in rows, summed over all workers. At least 8 batches are used."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The precision of the head's matmuls in training. `auto` is bf16 if the hardware has it."""
+    """Of the head's matmuls in training, and [between workers](performance.md#between-workers)."""
     compile: Annotated[Literal["auto"] | bool, Affects.EXECUTION] = "auto"
     """Use `torch.compile` (needs g++). `auto`: from 5M trained rows, except on CPU with dropout."""
     optimizer: Literal["adam", "sgd", "rmsprop", "adagrad"] = "adam"
@@ -78,7 +78,7 @@ class Tables(Section):
     dtype: Literal["fp32", "fp16"] = "fp32"
     """The data type of sharded tables' weights."""
     sharding: Annotated[Sharding, Affects.EXECUTION] = "auto"
-    """How tables are sharded. `auto` leaves it to TorchRec's planner."""
+    """How tables are sharded. `auto` balances the workers by their ids and memory."""
     pin: Annotated[dict[str, Sharding], Affects.EXECUTION] = Field(default_factory=dict)
     """Overrides `sharding` for individual tables, by table name."""
 

@@ -19,7 +19,8 @@ class AllReduce(Protocol):
 
     def start(self) -> None: ...
 
-    def go_on(self) -> None: ...
+    def go_on(self) -> None:
+        """Call this once the tables' gradients are on their way."""
 
     def finish(self) -> None: ...
 
@@ -48,11 +49,11 @@ class _OfFloats:
         self._dtype = dtype
 
     def start(self) -> None:
-        sent = self.flat.to(self._dtype)
-        self._sums = Arriving(sent, dist.all_reduce(sent, async_op=True))
+        """NCCL runs collectives in order, so starting now would hold up the tables' gradients."""
 
     def go_on(self) -> None:
-        pass
+        sent = self.flat.to(self._dtype)
+        self._sums = Arriving(sent, dist.all_reduce(sent, async_op=True))
 
     def finish(self) -> None:
         self.flat.copy_(self._sums.wait())
@@ -72,17 +73,19 @@ class _OfBytes:
         self._coding = coding
 
     def start(self) -> None:
-        sent = self._coding.encode(self._blocks)
-        parts = torch.empty_like(sent)
-        self._parts = Arriving(parts, dist.all_to_all_single(parts, sent, async_op=True))
+        self._parts = _exchanged(self._coding.encode(self._blocks))
 
     def go_on(self) -> None:
-        parts = self._parts.wait()
-        summed = self._coding.decode(parts).view(self._world, -1, BLOCK).sum(0)
-        sums = torch.empty_like(parts)
-        work = dist.all_gather_into_tensor(sums, self._coding.encode(summed), async_op=True)
-        self._sums = Arriving(sums, work)
+        summed = self._coding.decode(self._parts.wait()).view(self._world, -1, BLOCK).sum(0)
+        # As many bytes as in an all-gather, in one hop and not around a ring.
+        self._sums = _exchanged(self._coding.encode(summed).repeat(self._world, 1))
 
     def finish(self) -> None:
         # The padding keeps its zeros. A skipped step's NaN would stay there, and spoil its block.
         self.flat.copy_(self._coding.decode(self._sums.wait()).view(-1)[: len(self.flat)])
+
+
+def _exchanged(parts: Tensor) -> Arriving:
+    """Sends each rank one of equally large parts."""
+    received = torch.empty_like(parts)
+    return Arriving(received, dist.all_to_all_single(received, parts, async_op=True))

@@ -58,10 +58,15 @@ def feed(
     counted = _one_ahead(map(send_counts, on_host))
     for batch in _one_ahead(itertools.starmap(send_ids, counted)):
         if side:
-            current = torch.cuda.current_stream()
-            current.wait_stream(side)
-            _with_each(batch, functools.partial(Tensor.record_stream, s=current))
+            _hand_over(batch, side)
         yield batch
+
+
+def _hand_over(batch: DeviceBatch, side: torch.cuda.Stream) -> None:
+    """The step's stream waits for the copies, and their memory isn't reused until it is done."""
+    current = torch.cuda.current_stream()
+    current.wait_stream(side)
+    _with_each(batch, lambda tensor: tensor.record_stream(current))
 
 
 def _shared(array: np.ndarray) -> Tensor:

@@ -138,7 +138,6 @@ def test_the_ranks_send_the_bytes_that_the_plan_says(tmp_path, draw, precision):
 
         count("all_to_all_single", to_others)
         count("all_reduce", lambda floats: 4 / 3 * floats.nbytes)
-        count("all_gather_into_tensor", lambda _, part: 2 * part.nbytes)
         for number, batch in enumerate(fed(read_ahead(reading), trainer.tables)):
             trainer.step(batch, number, 600)
         return sum(sizes) / 2
