@@ -73,6 +73,15 @@ def placed(places: np.ndarray, members: np.ndarray) -> np.ndarray:
 
 
 @compiled(nogil=True)
+def taken(members: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`members[places]`, for which NumPy would first copy the places to 64 bits."""
+    result = np.empty(len(places), members.dtype)
+    for i in range(len(places)):
+        result[i] = members[_U(places[i])]
+    return result
+
+
+@compiled(nogil=True)
 def cut(offsets: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
     """Cuts each group into runs. Returns the runs' offsets, and the groups' among the runs."""
     run_offsets = np.empty(len(offsets) + offsets[-1] // longest, np.int32)

@@ -111,7 +111,7 @@ def _request(lookups: list[LookupIds], rows: int, route: Route, routes: Routes) 
     destination_count = route.stacks * routes.world
     by_destination, starts, _ = loops.grouped(destinations, each_number, None, destination_count)
     place_of_number = loops.placed(by_destination, each_number)
-    places = place_of_number.take(numbers)
+    places = loops.taken(place_of_number, numbers)
 
     has_bags = any(lookup.lengths is not None for lookup in lookups)
     if has_bags or entries.values is not None:
