@@ -1,9 +1,9 @@
 """The sharding plan. The job sets each table's optimizer; TorchRec's planner only places it."""
 
-import contextlib
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner, SortBy
-from torchrec.distributed.planner.proposers import GreedyProposer, UniformProposer
+from torchrec.distributed.planner.proposers import GreedyProposer
 from torchrec.distributed.planner.stats import NoopEmbeddingStats
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import Perf, PlannerError, ShardingOption
@@ -33,12 +33,22 @@ _OPTIMIZERS = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
 }
-_SHARD_COST = 1000
-"""In floats a step, as a shard's traffic is. With it, a table is cut only where that helps."""
+_WHOLE_SHARE = 0.25
+"""A table stays whole up to this share of a rank's mean load, in ids served and in rows held."""
+_FEW_IDS, _FEW_ROWS = 16, 100_000
+"""So few distinct ids of one rank's batch, or rows of a table, are not worth a cut."""
 _HOST_MEMORY_SLOWDOWN = 100
 """About a GPU's memory bandwidth over its link's to the host."""
 _BUFFER_COPIES = 4
 """Of each vector that is asked for: it and its gradient, on the rank that asks and the owner."""
+
+
+class _Attempt(NamedTuple):
+    by_row: Collection[str]
+    """The tables to cut by row, unless the job says how to shard them."""
+    kernels: list[str]
+    first_by: SortBy
+    """Placing the busiest tables first balances best. Placing the largest first fits best."""
 
 
 class _Sharder(EmbeddingBagCollectionSharder):
@@ -74,7 +84,7 @@ class _Enumerator(EmbeddingEnumerator):
             for shard in option.shards:
                 rows, columns = shard.size
                 floats = askers * columns * self.traffic.distinct(table, shard.offset[0], rows)
-                cost = (floats + _SHARD_COST) * (_HOST_MEMORY_SLOWDOWN if in_host_memory else 1)
+                cost = (floats + 1) * (_HOST_MEMORY_SLOWDOWN if in_host_memory else 1)
                 shard.perf = Perf(fwd_compute=0, fwd_comms=cost, bwd_compute=0, bwd_comms=cost)
                 buffers = math.ceil(4 * floats * _BUFFER_COPIES)
                 if self.topology.compute_device == "cuda":
@@ -147,7 +157,7 @@ def shared_plan(
 def plan_tables(
     job: Job, layout: Layout, widths: dict[str, int], machines: Machines, traffic: Traffic | None
 ) -> Plan:
-    """The plan that fits, and in which the busiest rank serves the fewest floats a step."""
+    """A plan that fits, and in which all ranks serve about equally many floats a step."""
     reserved = reserved_bytes(job, layout, machines)
     tables = _collection(job, layout, widths)
     traffic = traffic or Traffic(layout, math.ceil(job.train.batch_size / machines.world))
@@ -165,7 +175,9 @@ def plan_tables(
         worker.storage.hbm = max(machines.device_bytes - device_bytes[rank], 0)
         worker.storage.ddr = max(machines.host_bytes - host_bytes[rank], 0)
 
-    options = _search(job, tables, topology, machines, traffic)
+    attempts = _attempts(job, machines, traffic)
+    searches = (_search(job, tables, topology, traffic, attempt) for attempt in attempts)
+    options = next(filter(None, searches), None)
     if options is None:
         raise _too_large(job, tables.embedding_bag_configs(), machines, reserved)
 
@@ -196,17 +208,38 @@ def plan_tables(
     )
 
 
+def _attempts(job: Job, machines: Machines, traffic: Traffic) -> list[_Attempt]:
+    """From the fastest plan to the one that needs the least memory on a device.
+
+    Left to try every sharding of every table, the planner takes minutes for 200 tables on 64 ranks.
+    """
+    world = machines.world
+    rows = {
+        table: count
+        for table, count in traffic.layout.tables.items()
+        if count > job.tables.replicate_up_to and world > 1
+    }
+    ids = {table: traffic.distinct(table, 0, count) for table, count in rows.items()}
+    most_ids = max(_WHOLE_SHARE * sum(ids.values()) / world, _FEW_IDS)
+    most_rows = max(_WHOLE_SHARE * sum(rows.values()) / world, _FEW_ROWS)
+    heavy = [table for table in rows if ids[table] > most_ids or rows[table] > most_rows]
+    attempts = [_Attempt(heavy, ["fused"], SortBy.PERF), _Attempt(rows, ["fused"], SortBy.STORAGE)]
+    if machines.device == "cuda":
+        attempts.append(_Attempt(rows, ["fused", "fused_uvm_caching"], SortBy.STORAGE))
+    return attempts
+
+
 def _search(
     job: Job,
     tables: torchrec.EmbeddingBagCollection,
     topology: Topology,
-    machines: Machines,
     traffic: Traffic,
+    attempt: _Attempt,
 ) -> dict[str, ShardingOption] | None:
     """Runs TorchRec's planner, and returns its choice for each table. None if they don't fit."""
     layout = traffic.layout
     constraints = {
-        config.name: _allowed_shardings(job, table, config, machines)
+        config.name: _allowed(job, table, config, topology.world_size, attempt)
         for table, config in zip(layout.tables, tables.embedding_bag_configs(), strict=True)
     }
     chosen: dict[str, ShardingOption] = {}
@@ -215,39 +248,36 @@ def _search(
         chosen.update({_table_of(option, layout): option for option in options})
         return options
 
-    # Placing the busiest tables first balances best. Placing the largest first fits best.
-    for first_by in (SortBy.PERF, SortBy.STORAGE):
-        planner = EmbeddingShardingPlanner(
-            topology,
-            batch_size=1,
-            enumerator=_Enumerator(job, topology, constraints, traffic),
-            constraints=constraints,
-            storage_reservation=FixedPercentageStorageReservation(0),  # already off `topology`
-            proposer=[GreedyProposer(), GreedyProposer(use_depth=False), UniformProposer()],
-            partitioner=GreedyPerfPartitioner(first_by),
-            stats=NoopEmbeddingStats(),
-            debug=False,
-            callbacks=[record],
-        )
-        with contextlib.suppress(PlannerError):
-            planner.plan(tables, [_Sharder()])
-            return chosen
-    return None
+    planner = EmbeddingShardingPlanner(
+        topology,
+        batch_size=1,
+        enumerator=_Enumerator(job, topology, constraints, traffic),
+        constraints=constraints,
+        storage_reservation=FixedPercentageStorageReservation(0),  # already taken off `topology`
+        # It moves the largest tables to host memory first, and stops once more only do harm.
+        proposer=GreedyProposer(threshold=2),
+        partitioner=GreedyPerfPartitioner(attempt.first_by),
+        stats=NoopEmbeddingStats(),
+        debug=False,
+        callbacks=[record],
+    )
+    try:
+        planner.plan(tables, [_Sharder()])
+    except PlannerError:
+        return None
+    return chosen
 
 
-def _allowed_shardings(
-    job: Job, table: str, config: torchrec.EmbeddingBagConfig, machines: Machines
+def _allowed(
+    job: Job, table: str, config: torchrec.EmbeddingBagConfig, world: int, attempt: _Attempt
 ) -> ParameterConstraints:
     if config.num_embeddings <= job.tables.replicate_up_to:
         return ParameterConstraints(["data_parallel"], ["dense"])
-    kinds: list[str] = [job.tables.pin.get(table, job.tables.sharding)]
-    if kinds == ["auto"]:
-        kinds = ["table_wise", "row_wise"] if machines.world > 1 else ["table_wise"]
-    return ParameterConstraints(
-        kinds,
-        ["fused", "fused_uvm_caching"] if machines.device == "cuda" else ["fused"],
-        min_partition=padded(max(config.embedding_dim // machines.world, 1)),
-    )
+    kind = job.tables.pin.get(table, job.tables.sharding)
+    if kind == "auto":
+        kind = "row_wise" if table in attempt.by_row else "table_wise"
+    least_columns = padded(max(config.embedding_dim // world, 1))
+    return ParameterConstraints([kind], attempt.kernels, min_partition=least_columns)
 
 
 def _too_large(
