@@ -25,7 +25,7 @@ def plan_for(
     """With no GPUs, each node has one CPU worker."""
     if nodes < 1 or gpus_per_node < 0 or min(gpu_memory, host_memory) <= 0:
         raise JobError("a plan needs at least one node, and memory above 0")
-    with contextlib.suppress(JobError):  # a plan may come before the rows do
+    with contextlib.suppress(JobError, OSError):  # the rows may not be there, or not readable here
         job = settled(job).job
     device = "cuda" if gpus_per_node else "cpu"
     runtime.check_device(job, device)
@@ -105,7 +105,9 @@ def _prepared(job: Job) -> Prepared | None:
     """The job gives the sizes of hashed and bucketed tables. Vocabularies need prepared data."""
     unsized = [encoder for encoder in Encoder(job, {}).by_field.values() if encoder.sizing_key]
     if not unsized:
-        with contextlib.suppress(JobError):  # a plan may come before the rows do
+        with contextlib.suppress(
+            JobError, OSError
+        ):  # the rows may not be there, or not readable here
             return Preparation(job).existing()
         return None
     prepared = Preparation(job).existing()
