@@ -16,7 +16,7 @@ from ctrdist.launch.start import start
 from ctrdist.launch.watchdog import watched
 from ctrdist.loading.batch import Reading
 from ctrdist.loading.requests import RoutedBatch, read_routed
-from ctrdist.loading.routes import Routes
+from ctrdist.loading.routes import RankRoutes
 from ctrdist.loading.traffic import traffic_of
 from ctrdist.train.callback import Callback
 from ctrdist.train.health import Health
@@ -29,7 +29,7 @@ from ctrdist.train.status import Status
 from ctrdist.train.step import Trainer
 from ctrdist.train.tracing import Tracing
 
-Stream = Callable[[Reading, Routes], Iterable[RoutedBatch]]
+Stream = Callable[[Reading, RankRoutes], Iterable[RoutedBatch]]
 
 
 def work(

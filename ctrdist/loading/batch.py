@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     weights: np.ndarray | None
 
 
-class LookupIds(NamedTuple):
+class BatchLookup(NamedTuple):
     """One lookup's part of a batch."""
 
     ids: np.ndarray
@@ -43,7 +43,7 @@ class LookupIds(NamedTuple):
     """[rows]. None if the lookup has one id in every row."""
 
 
-def by_lookup(batch: Batch, layout: Layout) -> list[LookupIds]:
+def by_lookup(batch: Batch, layout: Layout) -> list[BatchLookup]:
     rows = len(batch.labels) // len(layout.labels)
     parts = []
     start = 0
@@ -53,7 +53,7 @@ def by_lookup(batch: Batch, layout: Layout) -> list[LookupIds]:
             lengths = batch.lengths[number * rows : (number + 1) * rows]
         stop = start + (rows if lengths is None else int(lengths.sum()))
         values = None if batch.values is None else batch.values[start:stop]
-        parts.append(LookupIds(batch.ids[start:stop], values, lengths))
+        parts.append(BatchLookup(batch.ids[start:stop], values, lengths))
         start = stop
     return parts
 

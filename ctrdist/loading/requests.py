@@ -10,8 +10,8 @@ from ctrdist.base.threads import ahead
 from ctrdist.errors import JobError
 from ctrdist.features.layout import Layout
 from ctrdist.loading import loops
-from ctrdist.loading.batch import ROUNDS_AT_ONCE, Batch, LookupIds, Reading, by_lookup
-from ctrdist.loading.routes import Route, Routes, key_of
+from ctrdist.loading.batch import ROUNDS_AT_ONCE, Batch, BatchLookup, Reading, by_lookup
+from ctrdist.loading.routes import RankRoutes, Route, key_of
 
 Array = Any
 """A NumPy array in a reader, and a tensor once `train.feed` has copied it."""
@@ -32,7 +32,7 @@ class Sums(NamedTuple):
     weights: Array | None = None
 
 
-class Request(NamedTuple):
+class IdRequest(NamedTuple):
     """What a batch needs of one route. A *bag* is the ids that make one of the model's vectors."""
 
     rows: Array
@@ -50,7 +50,7 @@ class Request(NamedTuple):
 class RoutedBatch(NamedTuple):
     """A `Batch` whose ids have become a request for each route."""
 
-    requests: tuple[Request, ...]
+    requests: tuple[IdRequest, ...]
     numbers: Array
     """[rows, dense width]"""
     labels: Array
@@ -60,7 +60,7 @@ class RoutedBatch(NamedTuple):
     """[rows] for each history."""
 
 
-class _Entries(NamedTuple):
+class _ListedIds(NamedTuple):
     """A batch's ids for one route, strip by strip."""
 
     ids: np.ndarray
@@ -70,17 +70,17 @@ class _Entries(NamedTuple):
     """[strips + 1]"""
 
 
-def read_routed(reading: Reading, routes: Routes) -> Iterator[RoutedBatch]:
+def read_routed(reading: Reading, routes: RankRoutes) -> Iterator[RoutedBatch]:
     """Yields the batches, which threads of this process prefetch."""
     rounds = ahead(lambda n: routed_round(reading, routes, n), reading.rounds, ROUNDS_AT_ONCE)
     return (batch for batches in rounds for batch in batches)
 
 
-def routed_round(reading: Reading, routes: Routes, round: int) -> list[RoutedBatch]:
+def routed_round(reading: Reading, routes: RankRoutes, round: int) -> list[RoutedBatch]:
     return [routed(batch, routes) for batch in reading.read(round)]
 
 
-def routed(batch: Batch, routes: Routes) -> RoutedBatch:
+def routed(batch: Batch, routes: RankRoutes) -> RoutedBatch:
     layout = routes.layout
     labels = batch.labels.reshape(-1, len(layout.labels))
     lookups = by_lookup(batch, layout)
@@ -93,7 +93,7 @@ def routed(batch: Batch, routes: Routes) -> RoutedBatch:
     )
 
 
-def _request(lookups: list[LookupIds], rows: int, route: Route, routes: Routes) -> Request:
+def _request(lookups: list[BatchLookup], rows: int, route: Route, routes: RankRoutes) -> IdRequest:
     layout = routes.layout
     members = list(route.groups.values())
     lengths = [
@@ -103,9 +103,9 @@ def _request(lookups: list[LookupIds], rows: int, route: Route, routes: Routes) 
     bag_count = route.strips * sum(
         n * len(group) for n, group in zip(lengths, members, strict=True)
     )
-    entries = _entries(lookups, lengths, route, layout)
+    listed = _listed(lookups, lengths, route, layout)
 
-    numbers, ids, strips = loops.numbered(entries.ids, entries.strip_starts)
+    numbers, ids, strips = loops.numbered(listed.ids, listed.strip_starts)
     stack_rows, destinations = _located(ids, strips, route, routes.world)
     each_number = np.arange(len(ids), dtype=np.int32)
     destination_count = route.stacks * routes.world
@@ -114,24 +114,24 @@ def _request(lookups: list[LookupIds], rows: int, route: Route, routes: Routes) 
     places = loops.taken(place_of_number, numbers)
 
     has_bags = any(lookup.lengths is not None for lookup in lookups)
-    if has_bags or entries.values is not None:
-        to_bags = Sums(*loops.grouped(entries.bags, places, entries.values, bag_count))
+    if has_bags or listed.values is not None:
+        to_bags = Sums(*loops.grouped(listed.bags, places, listed.values, bag_count))
     else:
-        to_bags = Sums(loops.placed(entries.bags, places), offsets=None)
-    return Request(
+        to_bags = Sums(loops.placed(listed.bags, places), offsets=None)
+    return IdRequest(
         rows=stack_rows[by_destination],
         counts=np.diff(starts).reshape(route.stacks, routes.world).tolist(),
         group_lengths=lengths,
         to_bags=to_bags,
-        to_ids=_in_runs(Sums(*loops.grouped(places, entries.bags, entries.values, len(ids)))),
+        to_ids=_in_runs(Sums(*loops.grouped(places, listed.bags, listed.values, len(ids)))),
     )
 
 
-def _entries(
-    lookups: list[LookupIds], group_lengths: list[int], route: Route, layout: Layout
-) -> _Entries:
+def _listed(
+    lookups: list[BatchLookup], group_lengths: list[int], route: Route, layout: Layout
+) -> _ListedIds:
     """Each id is listed once for each strip of its table, with the bag that it goes to."""
-    by_strip: list[list[tuple[LookupIds, np.ndarray]]] = [
+    by_strip: list[list[tuple[BatchLookup, np.ndarray]]] = [
         [] for _ in range(len(route.tables) * route.strips)
     ]
     first_strips = {table: number * route.strips for number, table in enumerate(route.tables)}
@@ -150,7 +150,7 @@ def _entries(
     parts = [part for strip_parts in by_strip for part in strip_parts]
     is_valued = any(layout.lookups[i].valued for group in route.groups.values() for i in group)
     sizes = (sum(len(bags) for _, bags in strip_parts) for strip_parts in by_strip)
-    return _Entries(
+    return _ListedIds(
         ids=np.concatenate([lookup.ids for lookup, _ in parts]),
         bags=np.concatenate([bags for _, bags in parts]),
         values=np.concatenate([lookup.values for lookup, _ in parts]) if is_valued else None,

@@ -38,7 +38,9 @@ class Route:
 
 
 @dataclass(frozen=True)
-class Routes:
+class RankRoutes:
+    """One rank's routes. They differ only in that each rank reads its own replicated tables."""
+
     layout: Layout
     world: int
     each: tuple[Route, ...]

@@ -19,7 +19,7 @@ _creating = threading.Lock()
 """So that threads share one session, and its credentials are fetched once."""
 
 
-class Keys(NamedTuple):
+class AccessKeys(NamedTuple):
     access_key: str
     secret_key: str
     session_token: str | None
@@ -38,12 +38,12 @@ class Access:
     bucket_in_host: bool
     certificates: str | None
 
-    def keys(self) -> Keys | None:
+    def keys(self) -> AccessKeys | None:
         """They are valid for some minutes at least."""
         if not self.credentials:
             return None
         frozen = self.credentials.get_frozen_credentials()
-        return Keys(frozen.access_key, frozen.secret_key, frozen.token)
+        return AccessKeys(frozen.access_key, frozen.secret_key, frozen.token)
 
 
 def attempts() -> int:
@@ -95,7 +95,7 @@ def _access(variables: tuple[tuple[str, str], ...]) -> Access:
 
 
 @functools.lru_cache(maxsize=32)
-def arrow_client(access: Access, keys: Keys | None, region: str) -> fs.FileSystem:
+def arrow_client(access: Access, keys: AccessKeys | None, region: str) -> fs.FileSystem:
     """It can't renew its keys, so new keys get a new one."""
     return fs.S3FileSystem(
         **(keys._asdict() if keys else {"anonymous": True}),

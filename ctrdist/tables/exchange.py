@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from ctrdist.base.clock import Clock
-from ctrdist.loading.requests import Request, Sums
-from ctrdist.loading.routes import Routes
+from ctrdist.loading.requests import IdRequest, Sums
+from ctrdist.loading.routes import RankRoutes
 from ctrdist.tables.coding import FP32, Coding, Codings
 from ctrdist.tables.kernels import Kernel
 from ctrdist.tables.stacks import Stack
@@ -50,7 +50,7 @@ class StackIds(NamedTuple):
 
 
 class Ids(NamedTuple):
-    requests: tuple[Request, ...]
+    requests: tuple[IdRequest, ...]
     by_stack: tuple[StackIds, ...]
 
 
@@ -85,7 +85,7 @@ class Exchange:
 
     def __init__(
         self,
-        routes: Routes,
+        routes: RankRoutes,
         links: Sequence[Link],
         codings: Codings,
         hosts: dist.ProcessGroup | None,
@@ -101,7 +101,7 @@ class Exchange:
         self._ids = Ids((), ())
         self._gradients: list[Arriving] = []
 
-    def send_counts(self, requests: Sequence[Request]) -> Arriving:
+    def send_counts(self, requests: Sequence[IdRequest]) -> Arriving:
         """[ranks, stacks] in host memory: how many rows each rank wants of this rank."""
         asked = torch.tensor(_asked(requests)).T.contiguous()
         if not self._hosts:
@@ -110,7 +110,7 @@ class Exchange:
         work = dist.all_to_all_single(served, asked, group=self._hosts, async_op=True)
         return Arriving(served, work)
 
-    def send_ids(self, requests: Sequence[Request], counts: Arriving) -> Ids:
+    def send_ids(self, requests: Sequence[IdRequest], counts: Arriving) -> Ids:
         rows_by_stack = [rows for request in requests for rows in _by_stack(request.rows, request)]
         by_stack = []
         for link, rows, asked, served in zip(
@@ -198,11 +198,11 @@ def _summed(sums: Sums, rows: Tensor) -> Tensor:
     )
 
 
-def _asked(requests: Sequence[Request]) -> list[list[int]]:
+def _asked(requests: Sequence[IdRequest]) -> list[list[int]]:
     return [counts for request in requests for counts in request.counts]
 
 
-def _by_stack(rows: Tensor, request: Request) -> Sequence[Tensor]:
+def _by_stack(rows: Tensor, request: IdRequest) -> Sequence[Tensor]:
     """Splits what has a row for each of the request's distinct ids."""
     return rows.split_with_sizes([sum(counts) for counts in request.counts])
 

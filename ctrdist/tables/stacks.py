@@ -13,7 +13,7 @@ import numpy as np
 
 from ctrdist.errors import JobError
 from ctrdist.features.layout import Layout
-from ctrdist.loading.routes import BLOCK, Route, Routes, key_of
+from ctrdist.loading.routes import BLOCK, RankRoutes, Route, key_of
 from ctrdist.tables.memory import padded
 from ctrdist.tables.plan import Plan, Shard
 
@@ -62,7 +62,7 @@ class Stack:
         self.shards.append(StackedShard(table, shard, slice(start, self.sizes[shard.rank])))
 
 
-def stacked(plan: Plan, layout: Layout, rank: int) -> tuple[Routes, list[Stack]]:
+def stacked(plan: Plan, layout: Layout, rank: int) -> tuple[RankRoutes, list[Stack]]:
     """This rank's routes, and the stacks of each in turn. It has replicated tables itself."""
     world = len(plan.host_bytes)
     routes = []
@@ -72,7 +72,7 @@ def stacked(plan: Plan, layout: Layout, rank: int) -> tuple[Routes, list[Stack]]
         stacks = _stacks(plan, kernels, width, world)
         routes.append(_route(layout, tuple(kernels), stacks, rank))
         all_stacks += stacks
-    return Routes(layout, world, tuple(routes)), all_stacks
+    return RankRoutes(layout, world, tuple(routes)), all_stacks
 
 
 def _stacks(plan: Plan, kernels: dict[str, str], table_width: int, world: int) -> list[Stack]:

@@ -52,7 +52,7 @@ class Bucket:
         torch._foreach_copy_([*self.sums, *self._grads], [*gradients.sums, *dense])
         if gradients.offset_sums is not None:
             self.offset_sums.copy_(gradients.offset_sums)
-        torch.dot(self.gradients, self.gradients, out=self._dense_square)
+        self._dense_square.copy_(torch.dot(self.gradients, self.gradients))
         if dist.get_world_size() > 1:
             if self._buffers:
                 self._weigh_changes(share)

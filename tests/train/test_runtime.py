@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from ctrdist.errors import JobError, RunError
 from ctrdist.train.runtime import check_device, check_versions, installed
@@ -67,3 +68,10 @@ def test_fused_adam_is_refused_on_cpu_with_the_choices(tmp_path):
     check_device(job := make_job(tmp_path, {"tables.optimizer": "adam"}), "cuda")
     with pytest.raises(JobError, match="rowwise_adagrad, adagrad and sgd"):
         check_device(job, "cpu")
+
+
+@pytest.mark.parametrize(("dropout", "compiles"), [(0, True), (0.1, False)])
+def test_a_users_head_is_compiled_on_cpu_unless_it_has_dropout(tmp_path, dropout, compiles):
+    head = "tests.export.custom_head:LastClick"
+    job = make_job(tmp_path, {"model.head": head, "model.mlp.dropout": dropout})
+    assert runtime.compiles(job, runtime.COMPILE_FROM_ROWS, torch.device("cpu")) == compiles

@@ -19,7 +19,7 @@ from ctrdist.launch.on_ray.nodes import live_nodes, preferably_on
 from ctrdist.launch.on_ray.pace import Pace
 from ctrdist.loading.batch import ROUNDS_AT_ONCE, Reading
 from ctrdist.loading.requests import RoutedBatch, routed_round
-from ctrdist.loading.routes import Routes
+from ctrdist.loading.routes import RankRoutes
 
 _ROUNDS_PER_EXECUTION = 4096
 """Rounds per Ray Data execution. Starting one takes seconds, and longer with more rounds."""
@@ -28,7 +28,7 @@ _TASKS_PER_READER = ROUNDS_AT_ONCE + 1
 
 
 def stream(
-    reading: Reading, routes: Routes, readers: int, placement: dict[str, Any]
+    reading: Reading, routes: RankRoutes, readers: int, placement: dict[str, Any]
 ) -> Iterator[RoutedBatch]:
     """Yields a worker's batches from `readers` actors, each of which packs whole rounds.
 
@@ -46,7 +46,7 @@ def stream(
 
 
 def _from_actors(
-    reading: Reading, routes: Routes, readers: int, placement: dict[str, Any]
+    reading: Reading, routes: RankRoutes, readers: int, placement: dict[str, Any]
 ) -> Iterator[RoutedBatch]:
     """All rounds but the first. One Ray Data execution can span many epochs.
 
@@ -59,7 +59,7 @@ def _from_actors(
 
 
 def _execution(
-    reading: Reading, routes: Routes, rounds: range, readers: int, placement: dict[str, Any]
+    reading: Reading, routes: RankRoutes, rounds: range, readers: int, placement: dict[str, Any]
 ) -> Iterator[RoutedBatch]:
     """The readers wait for the worker, and Ray Data holds nothing back. If it did, its executor,
     a thread of the worker's process, would spin and take the GIL from the step."""
