@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ctrdist.errors import JobError, RunError
+from ctrdist.train import runtime
 from ctrdist.train.runtime import check_device, check_versions, installed
 from tests.jobs import make_job
 
