@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
 from ray import cloudpickle
@@ -63,7 +64,7 @@ def _execution(
 ) -> Iterator[RoutedBatch]:
     """The readers wait for the worker, and Ray Data holds nothing back. If it did, its executor,
     a thread of the worker's process, would spin and take the GIL from the step."""
-    pace = Pace(lead=4 * (readers + 1))
+    pace = Pace(lead=_TASKS_PER_READER * readers + 2)
 
     class Reader:
         """An actor, not a task: Ray would kill a task's idle process between two rounds."""
@@ -139,8 +140,11 @@ def _as_block(batches: list[RoutedBatch]) -> pa.Table:
     """A row for each array, which the worker maps from the object store, and one for the rest."""
     arrays: list[pickle.PickleBuffer] = []
     rest = pickle.dumps(batches, protocol=5, buffer_callback=arrays.append)
-    parts = [*(array.raw() for array in arrays), rest]
-    return pa.table({"part": pa.array(parts, pa.large_binary())})
+    # `pa.array` would take these memory views as they are, and then never free their arrays.
+    parts = [*(array.raw() for array in arrays), memoryview(rest)]
+    offsets = np.cumsum([0, *map(len, parts)])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(parts))]
+    return pa.table({"part": pa.Array.from_buffers(pa.large_binary(), len(parts), buffers)})
 
 
 def _as_batches(block: pa.Table) -> list[RoutedBatch]:

@@ -1,11 +1,13 @@
 """Batches as Ray Data carries them."""
 
+import weakref
+
 import numpy as np
 import pytest
 from torch.utils._pytree import tree_flatten
 
 from ctrdist.launch.on_ray import streams
-from ctrdist.loading.requests import routed_round
+from ctrdist.loading.requests import RoutedBatch, routed_round
 from tests.jobs import launch_of, make_job, routes_of
 from tests.rankers import ranker_job
 
@@ -24,3 +26,11 @@ def test_a_block_gives_back_its_batches_also_empty_ones(tmp_path, make):
     assert structure == expected_structure
     for array, expected in zip(arrays, expected_arrays, strict=True):
         np.testing.assert_array_equal(array, expected, strict=True)
+
+
+def test_making_a_block_leaks_no_array():
+    labels = np.zeros((3, 1), "f")
+    alive = weakref.ref(labels)
+    streams._as_block([RoutedBatch((), labels, labels, None, ())])
+    del labels
+    assert alive() is None
