@@ -2,13 +2,14 @@
 
 import contextlib
 
+from ctrdist.base.console import discard
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
+from ctrdist.launch.resolve import preparation_for
 from ctrdist.loading.batch import Reading
 from ctrdist.loading.traffic import traffic_of
 from ctrdist.model.network import Network
-from ctrdist.prepare.preparation import Preparation
 from ctrdist.prepare.shards import Prepared
 from ctrdist.prepare.summary import aligned
 from ctrdist.resume.settings import settled
@@ -59,9 +60,16 @@ def describe(plan: Plan) -> str:
         shards = sum(shard.rank == rank for table in plan.tables for shard in table.shards)
         loads.append([str(rank), str(shards), *map(_size, sizes)])
     verdict = (
-        "The tables fit. Sizes include the optimizer's state. Each rank's load also includes the "
-        f"batch's buffers, and {_size(plan.head_bytes)} for the head."
+        "The tables fit. Sizes include the optimizer's state, and every copy of a replicated "
+        f"table. Each rank's load also includes the batch's buffers, and {_size(plan.head_bytes)} "
+        "for the head and, on a GPU, for CUDA."
     )
+    if len(plan.sent_bytes) > 1:
+        mean = round(sum(plan.sent_bytes) / len(plan.sent_bytes))
+        verdict += (
+            f"\nIn a step, a rank sends {_size(mean)} on average and {_size(max(plan.sent_bytes))} "
+            "at most: ids, vectors and their gradients, and the head's gradients."
+        )
     if not plan.counted_ids and len(plan.sent_bytes) > 1:
         verdict += (
             "\nThe rows are not prepared, so this plan assumes that ids seldom repeat. After "
@@ -108,9 +116,9 @@ def _prepared(job: Job) -> Prepared | None:
         with contextlib.suppress(
             JobError, OSError
         ):  # the rows may not be there, or not readable here
-            return Preparation(job).existing()
+            return preparation_for(job, discard).existing()
         return None
-    prepared = Preparation(job).existing()
+    prepared = preparation_for(job, discard).existing()
     if not prepared:
         raise JobError(
             f"the size of {unsized[0].field.name!r} is not known yet; run `ctrdist prepare` first, "

@@ -7,6 +7,7 @@ from ctrdist.base.console import Logger, discard
 from ctrdist.checkpoint.load import first_good, use_outcome
 from ctrdist.checkpoint.stored import Checkpoint, RunMetadata, committed
 from ctrdist.config.job import Job
+from ctrdist.config.keys import keys_of
 from ctrdist.daily import chain, handover
 from ctrdist.daily.source import earlier_of, folder_of, source_of, start_again_if_mended
 from ctrdist.errors import JobError
@@ -18,6 +19,7 @@ from ctrdist.prepare.shards import Prepared
 from ctrdist.resume import compatibility, inputs
 from ctrdist.resume.same_rows import same_rows
 from ctrdist.resume.settings import settled
+from ctrdist.suggest import large_batches
 from ctrdist.suggest.leaks import history_leaks
 from ctrdist.train.spec import RunSpec, training_order
 
@@ -62,6 +64,7 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
     if not resumed:
         for warning in history_leaks(job):
             log(f"Warning: {warning}")
+        _tell_rates(job, defaulted, log)
     prepared = prepare(preparation)
     encoder = prepared.encoder(job)
     origin = RunMetadata(
@@ -105,6 +108,13 @@ def _is_finished(origin: RunMetadata, newest: Checkpoint) -> bool:
     if not result or result.get("data_fingerprint", origin.data) != origin.data:
         return False
     return newest.progress.finished(origin.job, origin.epoch_steps)
+
+
+def _tell_rates(job: Job, defaulted: list[str], log: Logger) -> None:
+    keys = keys_of(job)
+    rates = [f"{name}={keys[name].value}" for name in large_batches.RATE_KEYS if name in defaulted]
+    if rates and large_batches.is_large(job):
+        log(f"The defaults for {job.train.batch_size:,} rows a step: {', '.join(rates)}.")
 
 
 def _earlier_handover(job: Job) -> handover.Handover | None:

@@ -22,7 +22,7 @@ from ctrdist.errors import JobError, RunError
 from ctrdist.features.layout import Layout
 from ctrdist.loading.traffic import Traffic
 from ctrdist.tables.machines import Machines, Worker, machines_of
-from ctrdist.tables.memory import Reserved, padded, reserved_bytes, shard_bytes
+from ctrdist.tables.memory import CUDA_BYTES, Reserved, padded, reserved_bytes, shard_bytes
 from ctrdist.tables.plan import PlacedShard, PlacedTable, Plan, Shard
 from ctrdist.tables.sent import sent_bytes
 from ctrdist.tables.torchrec_internals import declare_optimizer
@@ -292,7 +292,10 @@ def _too_large(
     room = f"{memory / 1e9:,.1f} GB {'on the GPU' if cuda else 'of host memory'}"
     room += f", of which the head needs {reserved.head / 1e9:,.1f} GB"
     if cuda:
+        room += f" ({CUDA_BYTES / 1e9:.0f} GB of that for CUDA itself)"
         room += f", and {machines.host_bytes / 1e9:,.1f} GB of host memory"
+    if cuda and memory <= CUDA_BYTES:
+        return JobError(f"the GPUs are too small. Each of {machines.world} workers has {room}")
     if table_bytes < memory / 4:
         problem = (
             f"train.batch_size={job.train.batch_size:,} doesn't fit beside the tables. They take"

@@ -13,9 +13,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
-# TorchRec warns about its own internals.
+# TorchRec warns about its own internals, and about each replicated table.
 for _logger in ("torchrec", "torch.fx._symbolic_trace"):
     logging.getLogger(_logger).setLevel(logging.ERROR)
+logging.getLogger().addFilter(lambda record: "Sharding spec not found" not in str(record.msg))
 warnings.filterwarnings("ignore", category=FutureWarning, module="torch(rec)?\\.")
 
 

@@ -8,7 +8,7 @@ from ctrdist.config import recipes
 from ctrdist.errors import JobError
 from ctrdist.tables.memory import CUDA_BYTES
 from ctrdist.train.step import Trainer
-from tests.jobs import job_file, launch_of, make_job
+from tests.jobs import job_file, launch_of, make_job, make_rows, train, write_csv
 from tests.ranks import device, on_ranks
 
 TERABYTE = recipes.folder() / "criteo/terabyte.yaml"
@@ -105,3 +105,18 @@ def test_tables_are_balanced_by_their_distinct_ids_and_not_by_their_size(tmp_pat
     counted = api.plan(job, nodes=nodes, gpus_per_node=8)
     assert counted.tables[0].sharding == "row_wise"
     assert max(counted.sent_bytes) < 1.2 * np.mean(counted.sent_bytes) < max(guessed.sent_bytes) / 5
+
+
+def test_an_updates_job_is_planned_with_its_grown_vocabularies(tmp_path):
+    train(job := make_job(tmp_path, {"features.user.min_count": 1}))
+    day = [row | {"user": f"new{row['user']}"} for row in make_rows(200, seed=5)]
+    api.update(job.run_dir, write_csv(tmp_path / "day.csv", day), tmp_path / "update", accept=True)
+    before, after = (
+        api.plan(tmp_path / run / "job.yaml", nodes=1, gpus_per_node=2) for run in ("run", "update")
+    )
+    assert after.counted_ids and after.tables[0].rows > before.tables[0].rows
+
+
+def test_a_card_that_cuda_alone_fills_is_named_as_the_cause():
+    with pytest.raises(JobError, match=r"the GPUs are too small.*2 GB of that for CUDA"):
+        api.plan(TERABYTE, nodes=1, gpus_per_node=1, gpu_memory=1)

@@ -27,7 +27,7 @@ _SETTINGS = {
 _LOOPBACK = "[::ffff:127.0.0.1]"
 """127.0.0.1 in IPv6's spelling. `ray.init` would swap the usual one for the machine's outward
 address, where this cluster doesn't listen. It works without IPv6, too."""
-_STORE_BYTES_PER_CORE = 2**28
+_STORE_BYTES_PER_CORE = 2**29
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ def _execution(
 ) -> Iterator[RoutedBatch]:
     """The readers wait for the worker, and Ray Data holds nothing back. If it did, its executor,
     a thread of the worker's process, would spin and take the GIL from the step."""
-    pace = Pace(lead=_TASKS_PER_READER * readers + 2)
+    pace = Pace(lead=4 * (readers + 1))
 
     class Reader:
         """An actor, not a task: Ray would kill a task's idle process between two rounds."""
