@@ -19,7 +19,7 @@ from ctrdist.tables.machines import Machines
 from ctrdist.tables.placement import plan_tables
 
 PER_NODE = 8
-HOST_SECONDS = 1.5e-3
+HOST_SECONDS = 2.6e-3
 ROW_SECONDS = 2.96e6 / 200e12 + 26 * 0.5e-9
 """DeepFM's products at 200 TFLOP/s, and its 26 lookups with their updates."""
 IN_A_NODE, BETWEEN_NODES = 200e9, 25e9
@@ -32,7 +32,9 @@ def network_seconds(sent_bytes: int, world: int) -> float:
 
 
 def main(source: str) -> None:
-    rows = [["rows a GPU", "GPUs", "MB a rank: mean", "most", "network, ms", "million rows/s"]]
+    rows = [
+        ["rows a GPU", "GPUs", "MB a rank: mean", "most", "million rows/s", "if the host kept up"]
+    ]
     for share in (4096, 65536):
         with tempfile.TemporaryDirectory() as run:
             keys = [f"data.train={source}", f"run_dir={run}", f"train.batch_size={share}"]
@@ -43,9 +45,12 @@ def main(source: str) -> None:
             job = changed(launch.job, {"train.batch_size": share * world})
             machines = Machines("cuda", world, PER_NODE, 80 * 10**9, 10**11)
             sent = plan_tables(job, launch.layout, widths, machines, traffic).sent_bytes
-            network = network_seconds(max(sent), world)
-            rate = world * share / max(HOST_SECONDS, share * ROW_SECONDS + network)
-            figures = sum(sent) / world / 1e6, max(sent) / 1e6, network * 1e3, rate / 1e6
+            device_seconds = share * ROW_SECONDS + network_seconds(max(sent), world)
+            rates = (
+                world * share / seconds
+                for seconds in (max(HOST_SECONDS, device_seconds), device_seconds)
+            )
+            figures = [figure / 1e6 for figure in (sum(sent) / world, max(sent), *rates)]
             rows.append([f"{share:,}", str(world), *(f"{figure:,.2f}" for figure in figures)])
     print(aligned(rows))
 
