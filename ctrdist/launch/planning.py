@@ -113,9 +113,7 @@ def _prepared(job: Job) -> Prepared | None:
     """The job gives the sizes of hashed and bucketed tables. Vocabularies need prepared data."""
     unsized = [encoder for encoder in Encoder(job, {}).by_field.values() if encoder.sizing_key]
     if not unsized:
-        with contextlib.suppress(
-            JobError, OSError
-        ):  # the rows may not be there, or not readable here
+        with contextlib.suppress(JobError, OSError):  # as in `plan_for`
             return preparation_for(job, discard).existing()
         return None
     prepared = preparation_for(job, discard).existing()

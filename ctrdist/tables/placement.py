@@ -22,9 +22,10 @@ from ctrdist.errors import JobError, RunError
 from ctrdist.features.layout import Layout
 from ctrdist.loading.traffic import Traffic
 from ctrdist.tables.machines import Machines, Worker, machines_of
-from ctrdist.tables.memory import CUDA_BYTES, Reserved, padded, reserved_bytes, shard_bytes
+from ctrdist.tables.memory import padded, reserved_bytes, shard_bytes
 from ctrdist.tables.plan import PlacedShard, PlacedTable, Plan, Shard
 from ctrdist.tables.sent import sent_bytes
+from ctrdist.tables.too_large import too_large
 from ctrdist.tables.torchrec_internals import declare_optimizer
 
 _OPTIMIZERS = {
@@ -179,7 +180,7 @@ def plan_tables(
     searches = (_search(job, tables, topology, traffic, attempt) for attempt in attempts)
     options = next(filter(None, searches), None)
     if options is None:
-        raise _too_large(job, tables.embedding_bag_configs(), machines, reserved)
+        raise too_large(job, tables.embedding_bag_configs(), machines, reserved)
 
     placed = []
     rectangles: dict[str, list[Shard]] = {}
@@ -278,51 +279,3 @@ def _allowed(
         kind = "row_wise" if table in attempt.by_row else "table_wise"
     least_columns = padded(max(config.embedding_dim // world, 1))
     return ParameterConstraints([kind], attempt.kernels, min_partition=least_columns)
-
-
-def _too_large(
-    job: Job, configs: list[torchrec.EmbeddingBagConfig], machines: Machines, reserved: Reserved
-) -> JobError:
-    table_bytes = sum(
-        shard_bytes(job, config.num_embeddings, config.num_embeddings, config.embedding_dim)
-        for config in configs
-    )
-    cuda = machines.device == "cuda"
-    memory = machines.device_bytes if cuda else machines.host_bytes
-    room = f"{memory / 1e9:,.1f} GB {'on the GPU' if cuda else 'of host memory'}"
-    room += f", of which the head needs {reserved.head / 1e9:,.1f} GB"
-    if cuda:
-        room += f" ({CUDA_BYTES / 1e9:.0f} GB of that for CUDA itself)"
-        room += f", and {machines.host_bytes / 1e9:,.1f} GB of host memory"
-    if cuda and memory <= CUDA_BYTES:
-        return JobError(f"the GPUs are too small. Each of {machines.world} workers has {room}")
-    if table_bytes < memory / 4:
-        problem = (
-            f"train.batch_size={job.train.batch_size:,} doesn't fit beside the tables. They take"
-        )
-        advice = ["lower train.batch_size", "narrow the model", "add workers"]
-    else:
-        problem = "the tables don't fit: they take"
-        advice = _ways_to_fit_tables(job, cuda, head_is_large=reserved.head > memory / 4)
-    return JobError(
-        f"{problem} {table_bytes / 1e9:,.1f} GB, and as much again in host memory "
-        f"for saving. Each of {machines.world} workers has {room}; {', or '.join(advice)}"
-    )
-
-
-def _ways_to_fit_tables(job: Job, cuda: bool, head_is_large: bool) -> list[str]:
-    tables = job.tables
-    advice = ["add workers or memory", "lower model.dim or the largest hash_size"]
-    if head_is_large:
-        advice.append("lower train.batch_size")
-        if cuda and job.train.compile:
-            advice.append("set train.compile=false")
-    if tables.dtype != "fp16" and not tables.l2 and tables.optimizer != "adam":
-        advice.append("set tables.dtype=fp16")
-    if tables.optimizer in ("adagrad", "adam"):
-        advice.append("set tables.optimizer=rowwise_adagrad")
-    if tables.replicate_up_to:
-        advice.append("lower tables.replicate_up_to")
-    if tables.kinds != {"auto"}:
-        advice.append("leave the sharding to the planner")
-    return advice
