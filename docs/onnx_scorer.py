@@ -398,6 +398,8 @@ class Encoding:
                 single_ids[name] = self.single_id(field, row, single_ids)
                 inputs["ids"].append(single_ids[name])
                 inputs["values"].append(1)
+                if "ranks" in field:
+                    inputs["numbers"].append(field["ranks"][single_ids[name]])
         return {
             name: np.array([values], np.int64 if name.startswith("ids") else np.float32)
             for name, values in inputs.items()

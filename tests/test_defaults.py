@@ -44,7 +44,7 @@ def test_a_job_file_init_and_fit_have_the_same_defaults(tmp_path):
     ]
     assert differing_keys(*(model.job for model in models)) == ["run_dir", "data.train"]
     job = models[0].job
-    assert (job.train.epochs, job.validation.patience, job.tables.initial_sum) == (10, 2, 1)
+    assert (job.model.name, job.train.epochs, job.train.decay) == ("nfm", 40, "cycles")
     assert all(np.array_equal(model.predict(ROWS), models[0].predict(ROWS)) for model in models)
 
 

@@ -237,6 +237,8 @@ class Field:
     """For a sequence, the field whose table it uses."""
     beside: "Field | None" = None
     """The field that must be read first, because this one's items are aligned with its items."""
+    has_rank: bool = False
+    """Whether the model also gets its bucket's rank, as a number."""
     crosses: tuple["Field", ...] = ()
     """The fields from whose ids this one's are made."""
 

@@ -4,6 +4,6 @@ from typing import Literal
 
 LegacyRule = Literal[
     "fingerprints", "spelling", "padded_rate", "marked_labels", "whole_labels", "dropped_pending",
-    "label_units", "chunk_draws", "untrained_unseen",
+    "label_units", "chunk_draws", "untrained_unseen", "short_batches",
 ]  # fmt: skip
 """See "Legacy rules" in docs/formats.md."""

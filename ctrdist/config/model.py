@@ -33,6 +33,7 @@ HEADS: Parts[Any] = Parts(
         "pnn": "pnn:PNN",
         "wide_deep": "wide_deep:WideDeep",
         "deepfm": "deepfm:DeepFM",
+        "nfm": "nfm:NFM",
         "dcnv2": "dcnv2:DCNv2",
         "fcn": "fcn:FCN",
         "dlrm": "dlrm:DLRM",
@@ -53,13 +54,13 @@ class MLPSettings(Section):
     affects = Affects.MODEL
 
     widths: tuple[PositiveInt, ...] = Field(default=(400, 400, 400), min_length=1)
-    """The width of each hidden layer. `model.mlp` has [64, 64] for up to 100,000 rows."""
+    """The width of each hidden layer."""
     activation: Literal["relu", "leaky_relu", "gelu", "silu", "tanh"] = "relu"
     """The activation function of the hidden layers."""
     batch_norm: bool = False
     """Add batch norm, over each worker's own rows. Workers average their running statistics."""
     dropout: Annotated[float, Affects.TRAINING] = Field(default=0, ge=0, lt=1)
-    """The dropout probability. Under a million rows, `model.mlp` without `widths` has 0.2."""
+    """The dropout probability."""
 
 
 class Model(Section):
@@ -73,11 +74,11 @@ class Model(Section):
     """The head whose trained run `init_from` must name."""
 
     name: Annotated[str, HEADS] = "deepfm"
-    """The built-in head."""
+    """The built-in head. Under five million rows, the default [may be `nfm`](defaults.md)."""
     head: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
     """A head of your own, as `module:Class`. It overrides `name`, and gets every head's keys."""
     dim: int = Field(default=16, ge=1, le=1020)
-    """The embedding dimension."""
+    """The embedding dimension. The default follows from the rows, like that of `mlp`."""
     init_std: Annotated[PositiveFloat, Affects.TRAINING] = 0.01
     """The standard deviation of the initial embeddings."""
     init_from: Annotated[Place | None, Affects.FILES] = None

@@ -23,9 +23,9 @@ class Train(Section):
     affects = Affects.TRAINING
 
     batch_size: PositiveInt = 4096
-    """Rows per step, summed over all workers; at most 2²⁴. Under 409,600 rows it is smaller."""
+    """Rows per step over all workers, up to 2²⁴. See [Defaults](defaults.md)."""
     epochs: Annotated[PositiveInt, Affects.EXECUTION] = 1
-    """Passes over the training split. Under a million rows, up to 10 with an early stop."""
+    """Passes over the training split. The [default](defaults.md) follows from the rows."""
     seed: NonNegativeInt = 0
     """Seeds the initial weights, the reading order and dropout."""
     shuffle: bool = True
@@ -39,7 +39,7 @@ class Train(Section):
     optimizer: Literal["adam", "sgd", "rmsprop", "adagrad"] = "adam"
     """The optimizer of the head and of replicated tables."""
     lr: NonNegativeFloat = 1e-3
-    """The head's learning rate. Its default [follows a large batch](models.md#large-batches)."""
+    """The head's learning rate. Its default [follows a large batch](defaults.md#large-batches)."""
     weight_decay: NonNegativeFloat = 0
     """The λ of the L2 penalty λ/2·‖w‖² on the head's weight matrices."""
     clip_norm: PositiveFloat | None = None
@@ -48,8 +48,8 @@ class Train(Section):
     """A batch whose loss is not finite is skipped. Past this fraction of rows, the run fails."""
     warmup_steps: NonNegativeInt = 0
     """Warm all learning rates up linearly over the first N steps. A large batch gets a warm-up."""
-    decay: Literal["none", "linear", "cosine"] = "none"
-    """How the rates fall to 0 after the warm-up. A short run of large batches gets `linear`."""
+    decay: Literal["none", "linear", "cosine", "cycles"] = "none"
+    """How the rates fall to 0. `cycles` is linear, several times: 13 epochs are 1, 3 and 9."""
     warm_start: Annotated[Place | None, Affects.FILES] = None
     """An earlier run, whose encoder and weights this one starts from."""
     update_from: Annotated[Place | None, Affects.FILES] = None
@@ -71,6 +71,8 @@ class Tables(Section):
     """Adagrad's sums shrink by this fraction each step, so that old ids can go on learning."""
     l2: NonNegativeFloat = 0
     """The λ of the L2 penalty λ/2·‖row‖² on all rows, whether or not a batch uses them."""
+    shrink: NonNegativeFloat = 0
+    """Sharded rows shrink by a factor of e^N an epoch, so a rare id can't learn its own labels."""
     replicate_up_to: NonNegativeInt = 0
     """Tables with at most N rows are replicated on every worker, and use `train.optimizer`."""
     replicated_lr: NonNegativeFloat | None = None
@@ -115,8 +117,10 @@ class Validation(Section):
     """Validate on at most N rows during training. The final metrics use all rows."""
     metric: str | None = None
     """What picks the best checkpoint: one of the first task's [metrics](models.md#metrics)."""
+    tasks: Literal["all", "first"] = "all"
+    """Which of [several tasks](models.md#several-tasks) have a say in the best checkpoint."""
     patience: Annotated[PositiveInt | None, Affects.EXECUTION] = None
-    """Stop early after N validations without improvement. Without `train.epochs`, it may be 2."""
+    """Stop early after N validations without improvement."""
     plateau_factor: float = Field(default=1, gt=0, le=1)
     """Multiply all learning rates by this factor on a plateau."""
     plateau_patience: PositiveInt = 1

@@ -50,6 +50,7 @@ def _fresh_keys(old: Job, run: str, data: Sequence[str]) -> Tree:
         "data": {"valid": None},
         "model": {"init_from": None},
         "train": {"epochs": 1, "warm_start": None},
+        "tables": {"shrink": 0},  # it would forget the earlier days
         "validation": {"patience": None, "every_steps": None},
         "checkpoint": {"same_files": False},  # it would keep a stopped day from being mended
         "tune": None,

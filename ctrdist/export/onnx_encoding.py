@@ -48,6 +48,8 @@ def write_encoding(encoder: Encoder, folder: str) -> None:
             entry["added"] = field.feature.added
             entry["missing"] = field_encoder.markers
         entry |= _input_of(field, encoder.layout, inputs)
+        if field.has_rank:
+            entry["rank_position"] = encoder.layout.numbers.index(field.name)
         if field.hash_size:
             entry["hash_size"] = field.hash_size
         if field.counted:

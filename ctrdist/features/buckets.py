@@ -38,3 +38,27 @@ def snapped(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     x = x.copy()
     x[near] = np.where((is_single | bound_is_single) & (single != printed), bound, value)
     return x
+
+
+def balanced_bounds(sample: np.ndarray, count: int) -> np.ndarray:
+    """Boundaries for about `count` buckets, from a sorted sample.
+
+    A value that would fill a bucket has one to itself, and the others share the remaining buckets
+    evenly. So a column that is mostly 0 still has fine buckets for the rest.
+    """
+    values, counts = np.unique(sample, return_counts=True)
+    is_frequent = counts * count >= len(sample)
+    frequent = values[is_frequent]
+    others = np.repeat(values[~is_frequent], counts[~is_frequent])
+    remaining = min(count - len(frequent), len(others))
+    quantiles = others[np.arange(1, remaining) * len(others) // max(remaining, 1)]
+    # A bucket ends at the next value that there is, so that none is left without rows to train it.
+    after_frequent = values[1:][is_frequent[:-1]]
+    bounds = np.unique(np.concatenate([frequent, after_frequent, quantiles]))
+    return bounds[bounds > values[0]]
+
+
+def ranks(bucket_count: int) -> np.ndarray:
+    """float32, for each id: 0 for a missing value, and then even steps between −2 and 2."""
+    middles = (np.arange(bucket_count) + 0.5) / bucket_count
+    return np.array([0, *(4 * middles - 2)], np.float32)

@@ -132,7 +132,7 @@ class Encoder:
             names = self.layout.field_columns[field.name]
             if names.dense:
                 columns[names.dense] = self.scaled(field, values[field.name])
-            else:
+            if names.lookups:
                 parsed = values.get(field.name)
                 columns |= self.by_field[field.name].id_columns(
                     parsed, ids[field.name], names, count

@@ -111,7 +111,7 @@ class FieldEncoder(Generic[Settings, Column]):
         """The encoded columns of its lookups, for `count` rows."""
         return {names.lookups[0].ids: ids}
 
-    # A field without a table
+    # A field without a table, or with a rank
 
     @property
     def vector_length(self) -> int:

@@ -53,7 +53,7 @@ class LookupColumns(NamedTuple):
 
 
 class FieldColumns(NamedTuple):
-    """The names of a field's encoded columns: those of its lookups, or its number or vector."""
+    """The names of a field's encoded columns: those of its lookups, and its number or vector."""
 
     lookups: tuple[LookupColumns, ...] = ()
     dense: str | None = None
@@ -71,7 +71,7 @@ class Layout:
 
     lookups: tuple[Lookup, ...]
     numbers: tuple[str, ...]
-    """The numeric fields that have no table."""
+    """The numeric fields that have no table, and those that have a rank beside it."""
     tables: dict[str, int]
     """The number of rows of each table."""
     histories: tuple[History, ...] = ()
@@ -120,12 +120,15 @@ class Layout:
 
     @functools.cached_property
     def field_columns(self) -> dict[str, FieldColumns]:
-        columns = {
-            name: FieldColumns(tuple(self.lookup_columns[i] for i in numbers))
+        lookups = {
+            name: tuple(self.lookup_columns[i] for i in numbers)
             for name, numbers in self.field_lookups.items()
         }
         dense = self.number_columns | self.vector_columns
-        return columns | {name: FieldColumns(dense=column) for name, column in dense.items()}
+        return {
+            name: FieldColumns(lookups.get(name, ()), dense.get(name))
+            for name in (*lookups, *dense)
+        }
 
     @property
     def valued(self) -> bool:
@@ -192,7 +195,7 @@ def layout_of(
     numbers = {lookup.field: i for i, lookup in enumerate(lookups)}
     return Layout(
         lookups,
-        numbers=tuple(field.name for field in fields if field.is_number),
+        numbers=tuple(field.name for field in fields if field.is_number or field.has_rank),
         tables={f.table: f.hash_size or (rows[f.table] if rows else 0) for f in fields if f.table},
         histories=tuple(_history(sequences, numbers) for sequences in side_by_side(fields)),
         vectors={f.name: lengths[f.name] if lengths else 1 for f in fields if f.is_vector},

@@ -46,7 +46,7 @@ class Encoded(NamedTuple):
     ids: np.ndarray
     """[lookups, rows]. The lookups of crosses and of the `others` are left at 0."""
     numbers: np.ndarray
-    """[rows, stacked numbers], scaled."""
+    """[rows, stacked numbers], scaled or ranked."""
     missing: np.ndarray
     unseen: np.ndarray
     """[`fields`, rows] both, as masks."""
@@ -60,7 +60,11 @@ class StackedEncoder:
         numeric: list[StackedBuckets | StackedNumber] = [*stacks.buckets, *stacks.numbers]
         self.fields = [entry.field for entry in stacks.ids] + [entry.field for entry in numeric]
         self.others = stacks.others
-        self.number_places = [encoder.layout.numbers.index(e.field.name) for e in stacks.numbers]
+        self._ranks = _Ranks(stacks.buckets)
+        dense = [*(entry.field for entry in stacks.numbers), *self._ranks.fields]
+        places = [encoder.layout.numbers.index(field.name) for field in dense]
+        self._number_order = np.argsort(places)
+        self.number_places = sorted(places)
         """Those of the stacked numbers among the dense features."""
         self._crosses = stacks.crosses
         self._encoder = encoder
@@ -108,6 +112,10 @@ class StackedEncoder:
             numbers = scaled((unscaled - self._means) / self._deviations, self._logs)
         else:
             numbers = np.zeros((request.size, 0), np.float32)
+        if self._ranks.fields:
+            numbers = np.concatenate([numbers, self._ranks.of(bucket_ids)], 1).take(
+                self._number_order, 1
+            )
         missing = np.concatenate([keys == 0, np.isnan(x)])
         unseen = np.zeros(missing.shape, bool)
         unseen[: len(keys)] = (key_ids == UNSEEN) & self._counted
@@ -118,6 +126,21 @@ class StackedEncoder:
         for cross in self._crosses:
             parts = {field.name: ids[self._lookup[field.name]] for field in cross.crosses}
             ids[self._lookup[cross.name]] = self._encoder.crossed_ids(cross, parts)
+
+
+class _Ranks:
+    """Looks up the ranks of all the bucketed fields that have one, in one joined array."""
+
+    def __init__(self, buckets: Sequence[StackedBuckets]) -> None:
+        ranks = {i: entry.ranks for i, entry in enumerate(buckets) if entry.ranks is not None}
+        self.fields = [buckets[i].field for i in ranks]
+        self._places = np.array(list(ranks), int)
+        self._joined = np.concatenate([np.zeros(0, np.float32), *ranks.values()])
+        self._starts = np.cumsum([0, *map(len, ranks.values())])[:-1]
+
+    def of(self, bucket_ids: np.ndarray) -> np.ndarray:
+        """[bucketed fields, rows] → [rows, `fields`]"""
+        return self._joined[bucket_ids[self._places].T + self._starts]
 
 
 class _StackReader(Generic[Syntax]):

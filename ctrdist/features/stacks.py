@@ -26,6 +26,8 @@ class StackedBuckets(NamedTuple):
     bounds: np.ndarray
     snaps: bool
     """Whether `buckets.snapped` applies."""
+    ranks: np.ndarray | None
+    """For each id, if the model gets a rank too."""
 
 
 class StackedNumber(NamedTuple):

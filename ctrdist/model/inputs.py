@@ -53,7 +53,11 @@ class Inputs(nn.Module):
         }
         """The lookups that feed the head directly. Features added by an update are excluded."""
         vectors = [name for name in layout.vectors if name not in layout.added]
-        numbers = [name for name in layout.numbers if name not in layout.added]
+        numbers = [
+            f"{name} (rank)" if name in layout.field_lookups else name
+            for name in layout.numbers
+            if name not in layout.added
+        ]
 
         history_layer = sequences.LAYERS[model.sequence if self.dim else "mean"]
         self.histories = nn.ModuleList(

@@ -10,6 +10,7 @@ from ctrdist.config.job import Job
 from ctrdist.config.keys import differing_keys, keys_of
 from ctrdist.config.load import Tree, changed, check_job, tree_of
 from ctrdist.config.section import Affects
+from ctrdist.suggest.cycles import with_cycle_defaults
 from ctrdist.suggest.large_batches import (
     DECIDING_KEYS,
     RATE_KEYS,
@@ -57,14 +58,18 @@ def _new(job: Job) -> Settled:
     if other_run:
         source = use_outcome(other_run, _origin_of, discard)
         job = _starting_from(job, source, defaulted)
-        earlier = source.job if job.train.warm_start else None
-    return Settled(with_large_batch_defaults(with_sized_defaults(job), earlier), defaulted)
+        earlier = source.job
+    job = with_sized_defaults(with_cycle_defaults(job, earlier))
+    goes_on_from = earlier if job.train.warm_start else None
+    return Settled(with_large_batch_defaults(job, goes_on_from), defaulted)
 
 
 def _with_update_rates(job: Job, earlier: Job) -> Job:
     """An update goes on at the earlier run's rates, unless it changes what they were made for.
     The optimizer's state goes on too, so those rates need no second warm-up."""
     changes = set(differing_keys(job, earlier)).intersection(DECIDING_KEYS) - {"train.epochs"}
+    if earlier.train.decay == "cycles":  # its tables' rate suits any batch size
+        job = _with_values_of(earlier, job, set(open_rates(job)) & {"tables.lr", "train.decay"})
     if changes and (is_large(job) or is_large(earlier)):
         return with_large_batch_defaults(job, earlier)
     kept = [name for name in open_rates(job) if name != "train.warmup_steps"]

@@ -111,6 +111,16 @@ def _checkpoint_4(manifest: Content) -> Content:
     return manifest | {"origin": origin | {"job": job, "defaulted": defaulted}}
 
 
+def _checkpoint_5(manifest: Content) -> Content:
+    origin = manifest["origin"]
+    job = dict(origin["job"])
+    job["tables"] = job["tables"] | {"shrink": 0}
+    job["validation"] = job["validation"] | {"tasks": "first"}
+    job["legacy"] = [*job["legacy"], "short_batches"]
+    defaulted = [*origin["defaulted"], "tables.shrink", "validation.tasks"]
+    return manifest | {"origin": origin | {"job": job, "defaulted": defaulted}}
+
+
 def _bundle_2(manifest: Content) -> Content:
     return {"shares": {}, "calibration": None} | manifest
 
@@ -138,7 +148,7 @@ def _chain_2(chain: Content) -> Content:
 
 
 PREPARED = Format((_prepared_2, _prepared_3, _prepared_4))
-CHECKPOINT = Format((_checkpoint_2, _checkpoint_3, _checkpoint_4))
+CHECKPOINT = Format((_checkpoint_2, _checkpoint_3, _checkpoint_4, _checkpoint_5))
 BUNDLE = Format((_bundle_2, _bundle_3, _bundle_4))
 DELTA = Format((_delta_2, _delta_3))
 CHAIN = Format((_chain_2,))

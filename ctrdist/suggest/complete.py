@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ctrdist import storage
 from ctrdist.base.console import Logger
 from ctrdist.config.features import EXCLUSIVE
 from ctrdist.config.job import Job
@@ -17,8 +16,8 @@ from ctrdist.features.sources import wanted_columns
 from ctrdist.formats.columns import fold
 from ctrdist.formats.files import find_files
 from ctrdist.formats.frames import Rows, as_files, column_names, paths_in
-from ctrdist.stored.run_folder import RunFolder
 from ctrdist.suggest.draft import draft_job, task_names
+from ctrdist.suggest.first_guesses import with_first_guesses
 from ctrdist.suggest.reading import columns_of
 
 
@@ -146,8 +145,6 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
     suggested = {key: draft[key] for key in ("task", "tasks", "data", "features") if key in draft}
     if data.get("valid") or split.get("column"):
         suggested["data"].pop("split", None)
-    for key in _left_open_by_the_run(tree["run_dir"]):
-        suggested["data"].pop(key, None)
     if tree.get("task", "binary") != "binary":  # a count may well have only two values
         suggested["data"].pop("positive", None)
         suggested["data"].pop("negative", None)
@@ -160,18 +157,7 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
         for name, feature in suggested["features"].items()
         if fold(name) not in map(fold, no_features)
     }
-    return suggested
-
-
-def _left_open_by_the_run(run_dir: str) -> list[str]:
-    """A run that began without these answers would take them for a change, and not resume."""
-    folder = RunFolder(run_dir)
-    stored = next(filter(storage.exists, (folder.used_job, folder.job)), None)
-    if stored is None:
-        return []
-    tree = parse_yaml(storage.read(stored), stored)
-    data = _section(tree, "data") if isinstance(tree, dict) else {}
-    return [key for key in ("format", "delimiter", "header") if data.get(key) in (None, "auto")]
+    return with_first_guesses(suggested, tree)
 
 
 def _suggested_tasks(tree: Tree, drafted: Tree) -> Tree:
@@ -181,6 +167,9 @@ def _suggested_tasks(tree: Tree, drafted: Tree) -> Tree:
     for name, label in _task_labels(tree).items():
         says_enough = {"kind", "positive"} & _section(tree["tasks"], name).keys()
         suggested[name] = {} if says_enough else by_label.get(fold(label), {})
+    if any("weight" in _section(tree["tasks"], name) for name in suggested):
+        for task in suggested.values():  # weights mean something only beside each other
+            task.pop("weight", None)
     return suggested
 
 

@@ -1,6 +1,5 @@
 """The commented job file that `ctrdist init` writes, and what is printed about it."""
 
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,21 +7,22 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 import pydantic
-import yaml
 
 from ctrdist.config.data import Data
-from ctrdist.config.load import Tree, with_key
-from ctrdist.config.model import Model
-from ctrdist.config.training import Tables, Train
+from ctrdist.config.load import Tree
 from ctrdist.errors import JobError
 from ctrdist.formats.columns import fold
+from ctrdist.suggest import cycles
 from ctrdist.suggest.guess import guess_feature
-from ctrdist.suggest.label import LabelGuess, guess_label
+from ctrdist.suggest.label import LabelGuess, guess_label, rarer_share
 from ctrdist.suggest.leaks import leaks
+from ctrdist.suggest.rare_labels import share_to_hold_out, task_weights
+from ctrdist.suggest.recipe import recipe_lines
 from ctrdist.suggest.sample import Sample, TextKeys, take_sample
 from ctrdist.suggest.schemas import CRITEO, MISSING_MARK
-from ctrdist.suggest.sizing import BASE_BATCH, sized_defaults
+from ctrdist.suggest.sizing import held_out_share
 from ctrdist.suggest.texts import Guess
+from ctrdist.suggest.yaml_lines import yaml_line
 
 FIRST_WORDS = "# From a sample of "
 """How a drafted job file begins."""
@@ -67,22 +67,24 @@ def draft_job(
         raise JobError(f"{patterns[0]} has no column to learn from, besides its label{reasons}")
     doubts = _doubts(sample, targets, guesses, settled)
 
-    recipe = _recipe(sample.rows)
+    shares = [rarer_share(sample, target) for target in targets.values()]
+    has_tasks = as_tasks or len(targets) > 1
     data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
-    if as_tasks or len(targets) > 1:
-        tasks = {name: _task(targets[label]) for label, name in task_names(targets).items()}
-        task_lines = ["", *_section("tasks", tasks)]
-        recipe["model"]["name"] = "mmoe"
+    if has_tasks:
+        task_lines = ["", *_task_lines(targets, task_weights(shares))]
     else:
         (target,) = targets.values()
-        task_lines = [_line("task", "regression" if target.is_regression else "binary")]
+        task_lines = [yaml_line("task", "regression" if target.is_regression else "binary")]
         data |= target.settings
-    data |= _reading(sample) | recipe.pop("data")
+    held_out = held_out_share(sample.rows)
+    if sample.rows < cycles.TOO_MANY_ROWS:
+        held_out = share_to_hold_out(sample.rows, shares)
+    data |= _reading(sample) | {"split": {"valid": held_out}}
     count = f"{sample.size:,}" if sample.whole else f"about {sample.rows:,}"
     lines = [
         f"{FIRST_WORDS}{count} rows.",
         *(f"# Unsure: {_on_one_line(doubt)}" for doubt in doubts),
-        _line("run_dir", run_dir),
+        yaml_line("run_dir", run_dir),
         *task_lines,
         "",
         *_section("data", data),
@@ -90,9 +92,7 @@ def draft_job(
         "features:",
         *(f"  {_feature_line(name, guess)}" for name, guess in guesses.items()),
         "",
-        f"# train.lr is {Train().lr} and tables.lr {Tables().lr}. Left out, they follow a batch "
-        f"of over {BASE_BATCH:,} rows.",
-        *(_line(key, value) for key, value in recipe.items()),
+        *recipe_lines(sample.rows, has_tasks),
     ]
     return Draft("\n".join(lines) + "\n", [*_decided(sample.text_keys), *left_out], doubts)
 
@@ -139,12 +139,23 @@ def _doubts(
 
 def _decided(keys: TextKeys) -> list[str]:
     """Nothing for files of typed columns, which leave nothing to decide."""
-    shown = [_line(key, value) for key, value in keys.items() if key != "columns"]
+    shown = [yaml_line(key, value) for key, value in keys.items() if key != "columns"]
     return [f"Text is read with {', '.join(shown)}"] if shown else []
 
 
-def _task(label: LabelGuess) -> dict[str, str]:
-    return label.settings | {"kind": "regression"} if label.is_regression else label.settings
+def _task_lines(targets: Mapping[str, LabelGuess], weights: Sequence[float]) -> list[str]:
+    lines = ["tasks:"]
+    for (label, name), weight in zip(task_names(targets).items(), weights, strict=True):
+        keys: Tree = dict(targets[label].settings)
+        if targets[label].is_regression:
+            keys["kind"] = "regression"
+        if weight == 1:
+            lines.append(f"  {yaml_line(name, keys)}")
+        else:
+            lines.append(
+                f"  {yaml_line(name, keys | {'weight': weight})}  # a rarer label weighs more"
+            )
+    return lines
 
 
 def _reading(sample: Sample) -> Tree:
@@ -160,19 +171,6 @@ def _reading(sample: Sample) -> Tree:
     return settings
 
 
-def _recipe(rows: int) -> Tree:
-    """The defaults for so many rows, and the other settings that are most often changed."""
-    recipe: Tree = {
-        "model": {key: Model.model_fields[key].default for key in ("name", "dim")},
-        "train": {},
-        "tables": {"optimizer": Tables().optimizer},
-    }
-    for key, value in sized_defaults(rows).items():
-        if value is not None:
-            recipe = with_key(recipe, key, value)
-    return recipe | {"resources": {"workers": 1}}
-
-
 def _left_out(name: str, guess: Guess) -> str:
     return f"{name!r} is left out: {guess.why}"
 
@@ -180,32 +178,14 @@ def _left_out(name: str, guess: Guess) -> str:
 def _feature_line(name: str, guess: Guess) -> str:
     if not guess.settings:
         return f"# {_left_out(name, guess)}"
-    line = _line(name, {"kind": "categorical"} | guess.settings)
+    line = yaml_line(name, {"kind": "categorical"} | guess.settings)
     return f"{line}  # {guess.why}" if guess.why else line
 
 
 def _section(name: str, keys: Mapping[str, object]) -> list[str]:
-    return [f"{name}:", *(f"  {_line(key, value)}" for key, value in keys.items())]
+    return [f"{name}:", *(f"  {yaml_line(key, value)}" for key, value in keys.items())]
 
 
 def _on_one_line(comment: str) -> str:
     """A doubt may name a file, whose name may hold anything."""
     return "".join(character if character.isprintable() else "?" for character in comment)
-
-
-def _line(key: str, value: object) -> str:
-    """One line of YAML, `key: value`, quoted so that no character in a name can break it."""
-    return f"{_flow(key)}: {_flow(value)}"
-
-
-def _flow(value: object) -> str:
-    is_simple = repr(value).isascii() and "\\" not in repr(value)
-    in_brackets = yaml.safe_dump(
-        [value],
-        default_flow_style=True,
-        default_style=None if is_simple else '"',
-        sort_keys=False,
-        allow_unicode=True,
-        width=math.inf,
-    )
-    return in_brackets.strip()[1:-1]

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ctrdist.features import cells
 from ctrdist.formats.arrays import is_list
 from ctrdist.suggest import lists
+from ctrdist.suggest.cycles import FEW_ROWS, TOO_MANY_ROWS
 from ctrdist.suggest.sample import Sample
 from ctrdist.suggest.schemas import MISSING_MARK
 from ctrdist.suggest.texts import Guess, TextColumn
@@ -18,10 +19,11 @@ HASH_FROM_VALUES = 2_000_000
 _MOST = 0.9
 """A column is of a kind if more than this share of its values are."""
 _MOST_MARKERS = 5
-_QUANTILES: dict[str, object] = {"kind": "numeric", "buckets": 32}
+_LONGEST_SCALE = 300
+_QUANTILES: dict[str, object] = {"kind": "numeric", "buckets": "ranked"}
 _COMMA_QUANTILES = _QUANTILES | {"decimal": ","}
 
-_ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])|^c\d+$", re.I)
+_ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])", re.I)
 _INDEX_NAME = re.compile(r"(row_?)?id|index|idx|unnamed: \d+", re.I)
 _TIME_NAME = re.compile(r"time|date|^ts$", re.I)
 _MARKER = re.compile(r"#.*|\D*")
@@ -92,8 +94,6 @@ def _as_index(column: TextColumn) -> Guess | None:
 
 def _as_numbers(column: TextColumn) -> Guess | None:
     is_number = column.matches(cells.NUMBER)
-    if re.fullmatch(r"I\d+", column.name) and is_number.all():
-        return Guess({"kind": "numeric", "buckets": "log_squared"}, "counts")
     is_comma_number = column.matches(cells.COMMA_NUMBER)
     has_comma = _decimal_commas(column)
     if has_comma.any():
@@ -149,12 +149,22 @@ def _amounts_or_ids(column: TextColumn, texts: pa.Array) -> Guess:
             return Guess(why=f"ids that have lost digits, such as {example!r}; save them as text")
         return _as_ids(column)
     ids = _categories(column)
-    distinct = len(np.unique(x))
+    _, counts = np.unique(x, return_counts=True)
+    distinct = len(counts)
     if distinct <= 32:
         return ids
-    if 2 * distinct > np.ptp(x) and not column.is_unique:
+    if 2 * distinct > np.ptp(x) and not column.is_unique and not _is_a_scale(counts):
         return Guess(ids.settings, ids.why, "whole numbers with few gaps, taken for ids")
     return Guess(_QUANTILES, "numbers", "whole numbers, taken for amounts and not for ids")
+
+
+def _is_a_scale(counts: np.ndarray) -> bool:
+    """Whether sorted values with these counts look like ages or years: there are not many, and
+    each is about as frequent as the next."""
+    if len(counts) > _LONGEST_SCALE:
+        return False
+    logs = np.log(counts)
+    return bool(np.square(np.diff(logs)).mean() < logs.var() / 4)
 
 
 def _with_strays(column: TextColumn, is_number: np.ndarray, guess: Guess) -> Guess:
@@ -214,6 +224,6 @@ def _categories(column: TextColumn) -> Guess:
     if expected > HASH_FROM_VALUES:
         rounded = int(float(f"{expected:.0e}"))
         return Guess({"hash_size": min(rounded, 10_000_000)}, why)
-    if growth <= 0.1:
+    if growth <= 0.1 or sample.rows < FEW_ROWS:
         return Guess({"min_count": 1}, why)
-    return Guess({"min_count": 10 if sample.rows > 20_000 else 2}, why)
+    return Guess({"min_count": 4 if sample.rows < TOO_MANY_ROWS else 10}, why)

@@ -74,6 +74,16 @@ def guess_label(sample: Sample, given: str | None, positive: str | None) -> Labe
     return LabelGuess(name, positive=positive, negative=negative, doubt=doubt)
 
 
+def rarer_share(sample: Sample, label: LabelGuess) -> float | None:
+    """The share of the rarer of a binary label's two values. None for any other label."""
+    words = _label_words(sample.columns[label.column])
+    if label.is_regression or not (label.positive or set(words) <= {*POSITIVE, *NEGATIVE}):
+        return None
+    positives = [label_word(label.positive)] if label.positive else POSITIVE
+    rate = sum(words[word] for word in positives) / words.total()
+    return min(rate, 1 - rate)
+
+
 def _named(sample: Sample, given: str) -> str:
     """The column of this name, or else at this position."""
     if re.fullmatch(r"-?\d+", given) and given not in sample.names:

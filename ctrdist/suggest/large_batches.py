@@ -7,7 +7,7 @@ from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.config.load import changed
 from ctrdist.config.training import Tables, Train
-from ctrdist.suggest.sizing import BASE_BATCH, training_rows
+from ctrdist.suggest.sizing import BASE_BATCH, training_rows, two_digits
 
 RATE_KEYS = ("train.lr", "train.warmup_steps", "tables.lr", "tables.initial_sum", "train.decay")
 """The keys that the rule fills in."""
@@ -53,13 +53,13 @@ def large_batch_defaults(job: Job, rows: int, earlier: Job | None = None) -> dic
     if "train.lr" in left_out and job.train.optimizer != "adagrad":
         # Adam and RMSprop divide by the gradient's size, whose noise falls with the square root.
         factor = growth if job.train.optimizer == "sgd" else math.sqrt(growth)
-        defaults["train.lr"] = _rounded(Train().lr * factor)
+        defaults["train.lr"] = two_digits(Train().lr * factor)
     if "tables.lr" in left_out and job.tables.optimizer == "sgd":
-        defaults["tables.lr"] = _rounded(Tables().lr * growth)
+        defaults["tables.lr"] = two_digits(Tables().lr * growth)
     if job.tables.is_adagrad and {"tables.lr", "tables.initial_sum"}.issubset(left_out):
         factor = _adagrad_factor(job, growth, steps, earlier)
         if factor > 1:
-            defaults["tables.lr"] = _rounded(Tables().lr * factor)
+            defaults["tables.lr"] = two_digits(Tables().lr * factor)
             defaults["tables.initial_sum"] = Tables().initial_sum * factor  # to hold rare ids back
             defaults["train.decay"] = "linear"  # so that frequent ids settle after their long steps
     if defaults:
@@ -77,9 +77,4 @@ def _adagrad_factor(job: Job, growth: float, steps: int, earlier: Job | None) ->
         # Its sums go on. Against them, an id's step is in proportion to rate / batch size.
         rate_for_same_steps = earlier.tables.lr * job.train.batch_size / earlier.train.batch_size
         factor = min(factor, rate_for_same_steps / Tables().lr)
-    return _rounded(factor)
-
-
-def _rounded(value: float) -> float:
-    """Two digits are easier to read in `job.yaml`."""
-    return float(f"{value:.2g}")
+    return two_digits(factor)

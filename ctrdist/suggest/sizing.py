@@ -1,4 +1,4 @@
-"""The defaults that follow from the number of rows. `init`, `fit` and a job file share them."""
+"""The number of rows, and the defaults that follow from it in a job without `cycles`."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -52,17 +52,26 @@ def sized_defaults(rows: int, given_batch: int = BASE_BATCH) -> dict[str, Any]:
     """Small data gets several epochs and early stopping. Large data overfits after one epoch."""
     small = rows < _MANY_ROWS
     validated = rows >= FEWEST_ROWS_TO_HOLD_OUT
-    batch = min(2 ** max(int(math.log2(max(rows, 1) / 100)), 5), BASE_BATCH)
     steps = rows // max(given_batch, BASE_BATCH)
     return {
         "data.split.valid": held_out_share(rows),
         "model.mlp.widths": [400, 400, 400] if rows > 100_000 else [64, 64],
         "model.mlp.dropout": 0.2 if small else 0.0,
-        "train.batch_size": batch,
+        "train.batch_size": batch_for(rows),
         "train.epochs": 10 if small and validated else 1,
         "validation.patience": 2 if small and validated else None,
         "validation.every_steps": None if small else max(steps // 10, 200),
     }
+
+
+def batch_for(rows: int) -> int:
+    """A power of two that leaves at least 100 steps an epoch."""
+    return min(2 ** max(int(math.log2(max(rows, 1) / 100)), 5), BASE_BATCH)
+
+
+def two_digits(value: float) -> float:
+    """They are easier to read in `job.yaml`."""
+    return float(f"{value:.2g}")
 
 
 def held_out_share(rows: int) -> float:

@@ -17,7 +17,7 @@ from ctrdist.features.layout import Layout
 from ctrdist.loading.traffic import Traffic
 from ctrdist.tables import first_values
 from ctrdist.tables.coding import codings_of
-from ctrdist.tables.decay import SMALLEST_SCALE, Decay, Scales
+from ctrdist.tables.decay import Decay, Scales
 from ctrdist.tables.exchange import Adjust, Exchange, Link
 from ctrdist.tables.kernels import FusedKernel, ReplicatedKernel, lr_factor
 from ctrdist.tables.machines import machines_of, this_worker
@@ -43,6 +43,7 @@ class ShardedTables:
         node: str = socket.gethostname(),
         gpu_bytes: int | None = None,
         traffic: Traffic | None = None,
+        epoch_steps: int = 1,
     ) -> None:
         self.job = job
         self.layout = layout
@@ -57,7 +58,7 @@ class ShardedTables:
         # This comes before the tables, whose allocation may take one rank longer than its timeout.
         timeout = timedelta(seconds=job.resources.timeout_seconds + 60)  # after the watchdog
         hosts = dist.new_group(backend="gloo", timeout=timeout) if len(workers) > 1 else None
-        self.decay = Decay(job.tables, device)
+        self.decay = Decay(job.tables, epoch_steps, device)
         self.routes, stacks = stacked(self.plan, layout, dist.get_rank())
         links = [self._link(stack) for stack in stacks]
         kernels = [link.kernel for link in links]
@@ -110,21 +111,19 @@ class ShardedTables:
 
     def start_step(self, number: int, lr_scale: float) -> None:
         """Call this before the lookup of step `number`, counted from 0."""
-        # The first test never waits for the device, and is seldom true.
-        is_small = min(self.decay.expected_scales) < SMALLEST_SCALE
-        if is_small and min(self.decay.scales) < SMALLEST_SCALE:
+        if self.decay.is_nearly_out_of_range():
             for tensor_slice in self.slices():
                 tensor_slice.tensor.mul_(tensor_slice.scale)
             self.decay.scales = Scales()
-        self._lr = self.job.tables.lr * lr_scale
+        self._lr_scale = lr_scale
         for kernel in self._fused:
-            kernel.start_step(number, self._lr)
+            kernel.start_step(number, self.job.tables.lr * lr_scale)
 
     def update(self, adjust: Adjust, is_finite: Tensor, clock: Clock) -> None:
         """Updates the sharded tables with `adjust(gradients)`, summed over the ranks, and
         all-reduces the replicated ones' `grad`."""
         self.exchange.apply_gradients(adjust, clock)
-        self.decay.after_step(self._lr, is_finite)
+        self.decay.after_step(self._lr_scale, is_finite)
 
     def slices(self, with_optimizer: bool = True, read_only: bool = False) -> list[TensorSlice]:
         """Views of the weights and optimizer state.

@@ -42,12 +42,21 @@ class Gradients(NamedTuple):
 
 class HeadPasses:
     def __init__(
-        self, job: Job, layout: Layout, network: Network, bf16: bool, compiled: bool
+        self,
+        job: Job,
+        layout: Layout,
+        network: Network,
+        bf16: bool,
+        compiled: bool,
+        epoch_steps: int,
     ) -> None:
         self._network = network
         self._layout = layout
         self._batch_size = job.train.batch_size
         self._share = math.ceil(self._batch_size / dist.get_world_size())
+        # In an epoch's short last batch, a row counts no more than in any other. Or else a few rows
+        # would take huge steps, and fill Adagrad's sums for the rest of the run.
+        self._fills_short_batches = epoch_steps > 1 and "short_batches" not in job.legacy
         self._bf16 = bf16
         self._compiled = compiled
         self._device = device = network.bias.device
@@ -74,7 +83,8 @@ class HeadPasses:
             passes = self._fast_passes if has_usual_shape else self._passes
             if self._compiled:
                 torch.compiler.cudagraph_mark_step_begin()
-            scale = self._constant(1 / batch_rows)
+            counted_rows = self._batch_size if self._fills_short_batches else batch_rows
+            scale = self._constant(1 / counted_rows)
             if self._layout.histories:
                 passes = functools.partial(self._through_histories, passes)
             loss, offset_sums, gradients = passes(

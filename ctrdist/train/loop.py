@@ -7,12 +7,12 @@ from ctrdist.checkpoint.progress import Progress
 from ctrdist.config.job import Job
 from ctrdist.errors import Stopped
 from ctrdist.loading.requests import RoutedBatch
-from ctrdist.metrics.reports import Report
+from ctrdist.metrics.reports import Report, deciding_value
 from ctrdist.train.callback import Callback, Stepped
 from ctrdist.train.evidence import evaluate
 from ctrdist.train.feed import feed
-from ctrdist.train.optimizers import scheduled_lr_scale
 from ctrdist.train.saving import SaveSchedule
+from ctrdist.train.schedule import scheduled_lr_scale, validates_after
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
 
@@ -29,14 +29,14 @@ def train_to_the_end(
     job, order = spec.job, spec.order
     for batch in feed(batches, trainer.tables, trainer.clock):
         rows_left = order.rows - progress.step % order.steps * order.batch_size
-        lr_scale = scheduled_lr_scale(job.train, progress.step, spec.steps)
+        lr_scale = scheduled_lr_scale(job.train, progress.step, order.steps)
         lr_scale *= progress.plateau_lr_scale
         trainer.step(batch, progress.step, min(order.batch_size, rows_left), lr_scale)
         progress = replace(progress, step=progress.step + 1)
 
         valid = _validation_if_due(spec, trainer, progress.step)
         if valid:
-            progress = _after_validation(progress, valid[job.metric], job)
+            progress = _after_validation(progress, deciding_value(job, valid), job)
         is_last = progress.finished(job, order.steps)
         saves, stops = schedule.after_step(progress, is_last)
         stepped = Stepped(progress, lr_scale, valid, is_last, saves, stops)
@@ -49,12 +49,11 @@ def train_to_the_end(
     return progress
 
 
-def _validation_if_due(spec: RunSpec, trainer: Trainer, step: int) -> Report | None:
-    settings, epoch_steps = spec.job.validation, spec.origin.epoch_steps
-    is_due = step % epoch_steps == 0 or step % (settings.every_steps or epoch_steps) == 0
+def _validation_if_due(spec: RunSpec, trainer: Trainer, steps_taken: int) -> Report | None:
+    is_due = validates_after(spec.job, steps_taken - 1, spec.origin.epoch_steps)
     if not is_due or "valid" not in spec.job.data.splits:
         return None
-    batches = spec.held_out("valid", trainer.rank, trainer.world, settings.max_rows)
+    batches = spec.held_out("valid", trainer.rank, trainer.world, spec.job.validation.max_rows)
     return evaluate(trainer, batches).report()
 
 

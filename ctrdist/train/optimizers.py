@@ -1,14 +1,12 @@
-"""The dense optimizer, and the learning-rate schedule."""
+"""The dense optimizer."""
 
 import itertools
-import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from ctrdist.config.job import Job
-from ctrdist.config.training import Train
 from ctrdist.model.network import Network
 
 
@@ -96,15 +94,3 @@ def _undoable_step(optimizer: torch.optim.Optimizer, is_finite: Tensor) -> None:
     optimizer.step()
     for tensor, backup in zip(live, backups, strict=True):
         torch.where(is_finite, tensor, backup, out=tensor)
-
-
-def scheduled_lr_scale(train: Train, step: int, steps: int) -> float:
-    """The factor on all learning rates at `step`, counted from 0, in a run of `steps`."""
-    if step < train.warmup_steps:
-        return (step + 1) / train.warmup_steps
-    done = (step - train.warmup_steps) / (steps - train.warmup_steps)
-    if train.decay == "linear":
-        return 1 - done
-    if train.decay == "cosine":
-        return (1 + math.cos(math.pi * done)) / 2
-    return 1

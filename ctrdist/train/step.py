@@ -1,5 +1,6 @@
 """One step of training, the same on CPU and CUDA and for any number of workers."""
 
+import math
 import socket
 from collections.abc import Sequence
 
@@ -51,11 +52,12 @@ class Trainer:
         self.bf16 = _on_all_ranks(runtime.uses_bf16(job, device), device)
         self.compiled = runtime.compiles(job, rows, device)
         self.network = Network(job, layout, label_mean, label_deviation).to(device)
+        epoch_steps = max(math.ceil(rows / job.train.epochs / job.train.batch_size), 1)
         self.tables = ShardedTables(
-            job, layout, self.network.widths, device, node, gpu_bytes, traffic
+            job, layout, self.network.widths, device, node, gpu_bytes, traffic, epoch_steps
         )
         self.optimizer = dense_optimizer(job, self.network, self.tables.replicated.values())
-        self.passes = HeadPasses(job, layout, self.network, self.bf16, self.compiled)
+        self.passes = HeadPasses(job, layout, self.network, self.bf16, self.compiled, epoch_steps)
         self.totals = Totals(device)
         self._bucket = Bucket(
             self.passes.parameters,

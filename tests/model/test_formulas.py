@@ -35,6 +35,11 @@ def deepfm(head, e, w, x):
     return shallow * fm(head, e, w, x) + deep * dnn(head, e, w, x)
 
 
+def nfm(head, e, w, x):
+    products = head.products.weight @ sum(a * b for a, b in pairs(e))
+    return 0.3 * sum(w) + mlp(head.mlp, torch.cat(e), products)
+
+
 def fnn(head, e, w, x):
     return mlp(
         head.mlp, torch.cat([torch.cat([wi[None], ei]) for wi, ei in zip(w, e, strict=True)])
@@ -183,6 +188,7 @@ def ple(head, e, w, x):
         ("wide_deep", {}, lambda head, e, w, x: sum(w) + dnn(head, e, w, x)),
         ("deepfm", {}, deepfm),
         ("deepfm", {"merge": "learned"}, deepfm),
+        ("nfm", {}, nfm),
         ("ipnn", {}, pnn),
         ("ipnn", {"inner": "factorised"}, pnn),
         ("opnn", {}, pnn),

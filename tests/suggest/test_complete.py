@@ -33,7 +33,7 @@ def test_amendments_change_only_the_features_that_they_name(tmp_path):
     assert list(job.features) == ["user", "item", "price", "age", "x"]
     assert job.features["item"] == inferred.features["item"]
     assert job.features["age"].kind == "numeric" and job.features["user"].hash_size == 9
-    assert (job.features["price"].buckets, job.features["price"].dim) == (32, 4)
+    assert (job.features["price"].buckets, job.features["price"].dim) == ("ranked", 4)
 
 
 def test_a_misspelt_removal_is_refused(tmp_path):

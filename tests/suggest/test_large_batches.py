@@ -74,12 +74,17 @@ def test_a_large_batch_is_still_validated_ten_times():
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    """The job that `init` writes, with a large batch. Its few rows pass for `ROWS`."""
+    """A job with a schedule of its own, and a large batch. Its few rows pass for `ROWS`."""
     monkeypatch.setattr(large_batches, "training_rows", lambda job: ROWS)
     data = write(tmp_path / "rows.parquet", rows_of_day(1, 300))
-    api.init(data, tmp_path / "job.yaml", label="click")
-    overrides = ["train.batch_size=32768", "data.split.valid=0", f"data.valid={data}", ONE_THREAD]
-    return load_job(tmp_path / "job.yaml", overrides)
+    tree = {
+        "run_dir": str(tmp_path / "run"),
+        "data": {"train": str(data), "valid": str(data), "label": "click"},
+        "features": {"user": {}, "item": {}},
+        "train": {"batch_size": 32_768, "epochs": 10},
+        "validation": {"patience": 2},
+    }
+    return load_job(tree, [ONE_THREAD])
 
 
 def test_later_runs_go_on_from_the_rates_that_a_run_began_with(job, tmp_path):

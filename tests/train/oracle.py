@@ -59,7 +59,7 @@ def update_dense(job, name, weight, g, state, scale, t):
     weight -= scale * rate * direction(job.train.optimizer, g + penalty * weight, state, t, eps)
 
 
-def update_sharded(job, weight, g, state, scale, t, used, width):
+def update_sharded(job, weight, g, state, scale, t, used, width, steps):
     """Only the rows that the batch used get an update, but every row and every sum shrinks."""
     if job.tables.is_adagrad:
         weight, g = weight[:, :width], g[:, :width]  # without their padding
@@ -71,6 +71,7 @@ def update_sharded(job, weight, g, state, scale, t, used, width):
     for key, value in rows.items():
         state.setdefault(key, torch.zeros(len(weight), value.shape[1]))[used] = value
     weight *= 1 - rate * job.tables.l2
+    weight *= math.exp(-job.tables.shrink * scale / steps)
     if job.tables.forget:
         state["v"] *= 1 - job.tables.forget
 
@@ -167,7 +168,9 @@ def plain_training(job, skipped=()):
         total = total_loss(job, z, y, w, deviations)
         losses.append((total / w.sum()).item())
         wanted = [*groups.values(), *weights.values()]
-        found = torch.autograd.grad(total / len(y), wanted, materialize_grads=True)
+        found = torch.autograd.grad(
+            total / min(job.train.batch_size, order.rows), wanted, materialize_grads=True
+        )
         norm = math.sqrt(sum(g.square().sum() for g in found[: len(groups) + len(head)]))
         clip, updates = min(1, (job.train.clip_norm or math.inf) / norm), updates + 1
         scale = lr_scale(job.train, step, order.steps)
@@ -177,7 +180,7 @@ def plain_training(job, skipped=()):
                 update_dense(job, name, *own, updates)
             else:
                 width = network.widths[name.removeprefix("tables/")]
-                update_sharded(job, *own, step + 1, sorted(used[name]), width)
+                update_sharded(job, *own, step + 1, sorted(used[name]), width, order.steps)
     weights |= {f"network/{name}": buffer for name, buffer in network.named_buffers()}
     return losses, {name: weight.detach() for name, weight in weights.items()}
 

@@ -4,7 +4,7 @@ import torch
 from ctrdist.config.training import Train
 from ctrdist.errors import Diverged
 from ctrdist.loading.batch import read_ahead
-from ctrdist.train.optimizers import scheduled_lr_scale
+from ctrdist.train.schedule import scheduled_lr_scale
 from ctrdist.train.step import Trainer
 from tests.jobs import (
     assert_same,

@@ -26,6 +26,7 @@ from ctrdist.features.stacks import StackedBuckets, StackedNumber, Stacks
 from ctrdist.features.vocabulary import MISSING
 
 BucketCount = Annotated[int, pydantic.Field(ge=2, le=500)]
+_RANKED_BUCKETS = 64
 _FRACTIONS = (float, np.floating, Decimal)
 
 
@@ -35,8 +36,8 @@ class Numeric(Feature):
     missing: MissingKey = None
     scale: Literal["log", "standard", "none"] = "log"
     """Scales x to sign(x)·ln(1 + |x|), to mean 0 and variance 1, or not at all. Missing is 0."""
-    buckets: Literal["log_squared"] | BucketCount | tuple[float, ...] | None = None
-    """Bucketize the number into an id: by ⌊ln²x⌋, by N quantiles, or by a list of boundaries."""
+    buckets: Literal["ranked", "log_squared"] | BucketCount | tuple[float, ...] | None = None
+    """Buckets: [`ranked`](features.md#numbers), by ⌊ln²x⌋, N quantiles or boundaries."""
     decimal: Literal[","] | None = None
     """With `","`, text such as `1.348,50` is the number 1348.5. By default the mark is a point."""
     dim: DimKey = None
@@ -51,8 +52,15 @@ class Numeric(Feature):
         return self
 
     def fields(self, name: str) -> list[Field]:
+        has_rank = self.buckets == "ranked" and not self.train_only
         return [
-            Field(field_name, column, self, table=None if self.buckets is None else field_name)
+            Field(
+                field_name,
+                column,
+                self,
+                table=None if self.buckets is None else field_name,
+                has_rank=has_rank,
+            )
             for field_name, column in self.field_columns(name)
         ]
 
@@ -118,16 +126,24 @@ class ScaledEncoder(_NumberEncoder):
 class BucketEncoder(_NumberEncoder):
     @functools.cached_property
     def bounds(self) -> np.ndarray:
-        if isinstance(self.feature.buckets, int):
-            return self.state.fitted[self._bounds_name]
         if self.feature.buckets == "log_squared":
             return buckets.log_squared_bounds()
-        return np.array(self.feature.buckets)
+        if isinstance(self.feature.buckets, tuple):
+            return np.array(self.feature.buckets)
+        return self.state.fitted[self._bounds_name]
+
+    @functools.cached_property
+    def ranks(self) -> np.ndarray | None:
+        return buckets.ranks(len(self.bounds) + 1) if self.field.has_rank else None
 
     def fitter(self) -> "_Quantiles | None":
-        if not isinstance(self.feature.buckets, int) or self._bounds_name in self.state.fitted:
+        if self._bounds_name in self.state.fitted:
             return None
-        return _Quantiles(self._bounds_name, self.feature.buckets)
+        if self.feature.buckets == "ranked":
+            return _BalancedQuantiles(self._bounds_name, _RANKED_BUCKETS)
+        if isinstance(self.feature.buckets, int):
+            return _Quantiles(self._bounds_name, self.feature.buckets)
+        return None
 
     @property
     def table_rows(self) -> int:
@@ -140,11 +156,18 @@ class BucketEncoder(_NumberEncoder):
         ids = 1 + np.searchsorted(self.bounds, numbers, "right")
         return np.where(np.isnan(numbers), MISSING, ids).astype(np.int32)
 
+    def dense(self, parsed: Numbers) -> np.ndarray:
+        assert self.ranks is not None
+        return self.ranks[self.ids(parsed)]
+
     def join(self, stacks: Stacks) -> None:
-        stacks.buckets.append(StackedBuckets(self.field, self.syntax, self.bounds, self._snaps))
+        stacks.buckets.append(
+            StackedBuckets(self.field, self.syntax, self.bounds, self._snaps, self.ranks)
+        )
 
     def recipe(self) -> dict[str, Any]:
-        return super().recipe() | {"bounds": self.bounds.tolist(), "snaps": self._snaps}
+        recipe = super().recipe() | {"bounds": self.bounds.tolist(), "snaps": self._snaps}
+        return recipe if self.ranks is None else recipe | {"ranks": self.ranks.tolist()}
 
     @property
     def _snaps(self) -> bool:
@@ -183,6 +206,11 @@ class _Quantiles(_Sampling):
         bounds = sample[np.arange(1, self.count) * len(sample) // self.count]
         tied = bounds[1:][bounds[1:] == bounds[:-1]]  # a repeated boundary gets its own bucket
         return {self.name: np.union1d(bounds, np.nextafter(tied, np.inf))}
+
+
+class _BalancedQuantiles(_Quantiles):
+    def fitted(self, summaries: list[float]) -> Fitted:
+        return {self.name: buckets.balanced_bounds(_sorted(summaries), self.count)}
 
 
 def _sorted(sample: list[float]) -> np.ndarray:
