@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ctrdist.api.estimators import Classifier as Classifier
+    from ctrdist.api.estimators import Regressor as Regressor
     from ctrdist.api.fit import fit
     from ctrdist.api.model import TrainedModel, load
     from ctrdist.config.job import Job
@@ -15,12 +17,15 @@ if TYPE_CHECKING:
     from ctrdist.score.predictor import Predictor
 
 __version__ = "0.1.0"
+# The estimators need scikit-learn, so `import *` leaves them out.
 __all__ = [
     "Fields", "Job", "JobError", "Predictor", "RunError", "Shape", "TrainedModel", "fit", "load",
 ]  # fmt: skip
 
 # Each is imported when it is first used, so that `ctrdist --help` need not wait for torch.
 _MODULE_OF = {
+    "Classifier": "ctrdist.api.estimators",
+    "Regressor": "ctrdist.api.estimators",
     "Fields": "ctrdist.model.fields",
     "Job": "ctrdist.config.job",
     "JobError": "ctrdist.errors",
