@@ -154,6 +154,7 @@ def test_a_drawn_job_trains_updates_and_scores_alike_through_every_door(server, 
         labels = later[list(TASKS)[: len(all_scores)]].fillna(0).mean().to_numpy()
         # Chance acts on the rows that trained, calibrated and now test the model.
         variances = later[list(TASKS)[: len(labels)]].fillna(0).var().to_numpy()
-        errors = np.sqrt(variances * sum(1 / len(days[n]) for n in ("day_2", "fresh", "later")))
+        chances = sum(1 / len(days[name]) for name in ("day_1", "day_2", "fresh", "later"))
+        errors = np.sqrt(variances * chances)
         assert (np.abs(all_scores.mean(1) - labels) < 4 * errors).all()
         assert model.evaluate(later)["auc"] > 0.64

@@ -115,6 +115,8 @@ def with_cycle_defaults(job: Job, earlier: Job | None = None) -> Job:
     choices = schedule_choices(rows)
     if job.train.optimizer == "adam" and job.train.batch_size <= BASE_BATCH:
         choices |= adam_choices(rows)
+        if "train.lr" in given:  # it then holds for the numbers too
+            del choices["tables.replicated_lr"]
     if job.tables.is_adagrad and "tables.lr" not in drawn:  # or else each trial gets its own
         choices |= _table_choices(job, rows, given, earlier)
     if "model.mlp.widths" not in given:
@@ -154,6 +156,8 @@ def _table_choices(job: Job, rows: int, given: set[str], earlier: Job | None) ->
     factor = 1.0
     if job.model.name in _SUMMING_HEADS or job.model.head:
         factor = min(_FEW_FIELDS / len(fields_of(job.features)), 1)
+    elif job.model.name == "fcn":  # its exponential network raises embeddings to high powers
+        factor = 0.1
     choices = adagrad_choices(rows, factor)
     if "tables.lr" in given:  # a low rate couldn't make up for the shrinking
         share = min(job.tables.lr / choices["tables.lr"].value, 1)

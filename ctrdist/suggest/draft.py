@@ -22,6 +22,7 @@ from ctrdist.suggest.sample import Sample, TextKeys, take_sample
 from ctrdist.suggest.schemas import CRITEO, MISSING_MARK
 from ctrdist.suggest.sizing import held_out_share
 from ctrdist.suggest.texts import Guess
+from ctrdist.suggest.trends import with_trends
 from ctrdist.suggest.yaml_lines import yaml_line
 
 FIRST_WORDS = "# From a sample of "
@@ -57,6 +58,9 @@ def draft_job(
     label_guesses = [guess_label(sample, label, positive) for label in named]
     targets = {guess.column: guess for guess in label_guesses}
     guesses = {name: _guess(name, sample) for name in sample.names if name not in targets}
+    shares = [rarer_share(sample, target) for target in targets.values()]
+    if shares[0] and sample.rows < cycles.TOO_MANY_ROWS:
+        guesses = with_trends(guesses, sample, label_guesses[0])
     left_out = [
         _left_out(name, guess)
         for name, guess in guesses.items()
@@ -67,7 +71,6 @@ def draft_job(
         raise JobError(f"{patterns[0]} has no column to learn from, besides its label{reasons}")
     doubts = _doubts(sample, targets, guesses, settled)
 
-    shares = [rarer_share(sample, target) for target in targets.values()]
     has_tasks = as_tasks or len(targets) > 1
     data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
     if has_tasks:

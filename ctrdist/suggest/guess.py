@@ -23,7 +23,7 @@ _LONGEST_SCALE = 300
 _QUANTILES: dict[str, object] = {"kind": "numeric", "buckets": "ranked"}
 _COMMA_QUANTILES = _QUANTILES | {"decimal": ","}
 
-_ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])", re.I)
+ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])", re.I)
 _INDEX_NAME = re.compile(r"(row_?)?id|index|idx|unnamed: \d+", re.I)
 _TIME_NAME = re.compile(r"time|date|^ts$", re.I)
 _MARKER = re.compile(r"#.*|\D*")
@@ -141,7 +141,7 @@ def _amounts_or_ids(column: TextColumn, texts: pa.Array) -> Guess:
         return _TIME
     if column.is_unique and (np.diff(x) > 0).mean() > 0.99:
         return Guess(why="a row number: it rises from row to row")
-    if _ID_NAME.search(column.name) or column.share(r"^0\d") or np.abs(x).max() > 2**40:
+    if ID_NAME.search(column.name) or column.share(r"^0\d") or np.abs(x).max() > 2**40:
         is_inexact = (np.abs(x) >= 2**53) & pc.match_substring(texts, "e").to_numpy(False)
         is_inexact |= pc.match_substring_regex(texts, _ROUNDED).to_numpy(False)
         if is_inexact.any():

@@ -94,7 +94,7 @@ def test_the_report_s_paired_test_agrees_across_encoders_and_workers(pair):
 def test_each_task_is_compared_and_calibrated(tmp_path, pair):
     write_csv(tmp_path / "valid.csv", ranker_rows(1500, seed=1))
     for name, lr in (("a", 0.001), ("b", 0.02)):
-        changes = {"run_dir": str(tmp_path / name), "train.lr": lr}
+        changes = {"run_dir": str(tmp_path / name), "train.lr": lr, "train.epochs": 3}
         api.train(job := ranker_job(tmp_path, changes, rows=1000))
     found = api.compare(tmp_path / "a", tmp_path / "b", data := tmp_path / "valid.csv")
     expected = api.evaluate(tmp_path / "b", data)["tasks"]

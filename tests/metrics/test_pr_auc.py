@@ -38,7 +38,9 @@ def test_a_rows_influence_is_how_far_its_weight_moves_the_value():
 
 
 def test_it_chooses_the_best_checkpoint_of_a_model_that_is_updated_and_served(tmp_path):
-    result, scores = whole_life(tmp_path, "validation.metric=pr_auc", "train.lr=0.02")
+    result, scores = whole_life(
+        tmp_path, "validation.metric=pr_auc", "train.lr=0.02", "tables.shrink=0"
+    )
     first = load_job(tmp_path / "1/job.yaml")
     values = [line["valid"]["pr_auc"] for line in logged(first) if "valid" in line]
     assert values[-1] < max(values) == api.train(first)["valid"]["pr_auc"]

@@ -63,7 +63,7 @@ def test_billions_of_rows_get_one_plain_epoch(settle):
 def test_each_trial_of_a_search_shrinks_as_its_own_rate_allows(settle):
     tune = {"trials": 2, "space": {"tables.lr": {"choice": [0.05]}}}
     search = settle({"train.decay": "cycles", "tune": tune})
-    assert settled(trial_job(search, 0)).job.tables.shrink == 0.3
+    assert settled(trial_job(search, 1)).job.tables.shrink == 0.3
 
 
 def test_the_comments_that_init_writes_are_the_defaults(tmp_path):
@@ -77,7 +77,7 @@ def test_the_comments_that_init_writes_are_the_defaults(tmp_path):
 def test_an_update_and_a_warm_start_forget_nothing(tmp_path):
     first = ctrdist.fit(rows_of_day(1), label="click", job=QUICK)
     day = write(tmp_path / "2.parquet", rows_of_day(2))
-    update = settled(update_job(first.path, [day], str(tmp_path / "2"), [])).job
+    update = settled(update_job(first.path, [str(day)], str(tmp_path / "2"), [])).job
     warm = ctrdist.fit(
         day, label="click", job=QUICK | {"train": {"warm_start": first.path, "epochs": 1}}
     )
@@ -110,3 +110,14 @@ def test_the_defaults_find_a_pattern_that_no_single_column_shows():
     rows = pd.DataFrame({"a": user, "b": ad, "click": click})
     model = ctrdist.fit(rows[:6000], label="click", job={"resources": QUICK["resources"]})
     assert roc_auc_score(click[6000:], model.predict(rows[6000:])) > 0.77
+
+
+def test_whole_numbers_are_amounts_if_the_label_follows_their_order(tmp_path):
+    random = np.random.default_rng(0)
+    level, code = random.integers(10, size=(2, 3000))
+    click = random.logistic(size=3000) < 0.3 * level + 2 * (code % 2) - 3
+    age = random.normal(45, 12, 3000).round().astype(int)
+    rows = pd.DataFrame({"a": level, "b": code, "c": age, "shop_id": level, "click": click})
+    api.init(write(tmp_path / "rows.parquet", rows), tmp_path / "job.yaml", label="click")
+    kinds = [feature.kind for feature in load_job(tmp_path / "job.yaml").features.values()]
+    assert kinds == ["numeric", "categorical", "numeric", "categorical"]

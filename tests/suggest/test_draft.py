@@ -107,7 +107,7 @@ def test_every_real_file_trains_or_is_scored(real_data, tmp_path):
             assert api.predict(tmp_path / "bundle", path, f"{name}.csv") >= 200
         else:
             api.init(path, f"{name}.yaml")
-            result = train(load_job(f"{name}.yaml"))
+            result = train(load_job(f"{name}.yaml", ["train.epochs=3"]))
             assert result["valid"]["rows"] < 1000 or result["valid"]["auc"] > 0.68, path
     assert len(paths) > 10
 
