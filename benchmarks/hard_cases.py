@@ -1,12 +1,14 @@
-"""Two things that the defaults must get right, besides the sets of `benchmarks.defaults`.
+"""What the defaults must get right, besides the sets of `benchmarks.defaults`.
 
-    python -m benchmarks.hard_cases [--data data] [interaction] [tasks]
+    python -m benchmarks.hard_cases [--data data] [interaction] [tasks] [step]
 
 `interaction`: each of ten seeds must find a pattern that no single column shows.
 `tasks`: each of KuaiRand's tasks must do as well beside the others as alone.
+`step`: on rows like Criteo's, ranked numbers must cost a step little more than plain buckets.
 """
 
 import argparse
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import ctrdist
+from benchmarks import speed, workload
 from benchmarks.real_sets import kuairand_days
 
 TASKS = ["is_click", "long_view", "is_like"]
@@ -52,9 +55,27 @@ def tasks(folder: Path) -> None:
         print(f"{task}: {together[task]['auc']:.4f} together, {alone['auc']:.4f} alone", flush=True)
 
 
+def step() -> None:
+    """From five million rows on, `init` writes the reference workload's head and batch."""
+    rows = workload.overrides(rows=100_000)
+    contenders = {
+        buckets: speed.contender(
+            4096,
+            [workload.CORES[:1]],
+            kind="ours",
+            job=workload.RECIPE,
+            overrides=[*rows, f"features.counts.buckets={buckets}"],
+        )
+        for buckets in ("log_squared", "ranked")
+    }
+    rates = speed.interleaved(contenders, rounds=9)
+    pairs = zip(rates["log_squared"], rates["ranked"], strict=True)
+    print(f"A step with ranked numbers takes {statistics.median(a / b for a, b in pairs):.2f}×")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["interaction", "tasks"])
+    parser.add_argument("cases", nargs="*", default=["interaction", "tasks", "step"])
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--rows", type=int, default=50_000, help="of the interaction")
     options = parser.parse_args()
@@ -62,6 +83,8 @@ def main() -> None:
         interaction(options.rows)
     if "tasks" in options.cases:
         tasks(options.data / "kuairand")
+    if "step" in options.cases:
+        step()
 
 
 if __name__ == "__main__":

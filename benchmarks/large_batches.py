@@ -1,6 +1,6 @@
 """Compares a batch of 32,768 rows with one of 1,024, on MovieLens-1M as clicks.
 
-python -m benchmarks.large_batches [--data data/ml1m] [--seeds 0 1] [--cases small large unscaled]
+python -m benchmarks.large_batches [--data data/ml1m] [--seeds 0 1] [--cases small large]
 
 The folder has train.csv, valid.csv and test.csv: see "The data" in docs/models.md. The job is the
 one that `ctrdist init` writes. A run takes two or three minutes on one core.
@@ -16,7 +16,6 @@ from ctrdist import api
 CASES = {
     "small": ["train.batch_size=1024"],
     "large": ["train.batch_size=32768"],
-    "unscaled": ["train.batch_size=32768", "train.lr=0.001", "tables.lr=0.01"],
 }
 
 

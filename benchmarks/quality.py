@@ -20,7 +20,7 @@ from ctrdist.prepare.summary import aligned
 FRAPPE = "fm deepfm finalmlp dnn wide_deep ipnn opnn pnn dcnv2 dlrm fnn lr deepfm_sharded"
 FRAPPE += " autoint xdeepfm masknet"
 RECIPES = [f"frappe/{name}" for name in FRAPPE.split()]
-RECIPES += ["criteo/sample", "adult/wide_deep", "movielens/deepfm", "kuairand/esmm"]
+RECIPES += ["criteo/sample", "adult/wide_deep", "movielens/deepfm", "ml1m/nfm", "kuairand/esmm"]
 RECIPES += [f"beauty/{name}" for name in ("mean", "din", "bst")]
 RECIPES += [f"census/{name}" for name in ("shared_bottom", "mmoe", "ple")]
 WITH_INT8 = ("frappe/deepfm", "criteo/sample")

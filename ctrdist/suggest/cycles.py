@@ -156,10 +156,14 @@ def _table_choices(job: Job, rows: int, given: set[str], earlier: Job | None) ->
     factor = 1.0
     if job.model.name in _SUMMING_HEADS or job.model.head:
         factor = min(_FEW_FIELDS / len(fields_of(job.features)), 1)
-    elif job.model.name == "fcn":  # its exponential network raises embeddings to high powers
-        factor = 0.1
     choices = adagrad_choices(rows, factor)
-    if "tables.lr" in given:  # a low rate couldn't make up for the shrinking
-        share = min(job.tables.lr / choices["tables.lr"].value, 1)
-        return {"tables.shrink": Choice(two_digits(share * choices["tables.shrink"].value))}
+    if "tables.lr" in given:
+        return _slowed(choices, min(job.tables.lr / choices["tables.lr"].value, 1))
+    if job.model.name == "fcn":  # its exponential network raises the embeddings to high powers
+        return _slowed(choices, 0.2)
     return choices
+
+
+def _slowed(choices: dict[str, Choice], factor: float) -> dict[str, Choice]:
+    """A low rate couldn't make up for the usual shrinking."""
+    return {name: Choice(two_digits(factor * one.value)) for name, one in choices.items()}

@@ -61,7 +61,7 @@ def test_a_copy_of_the_first_file_in_another_format_counts_as_seen(first, tmp_pa
 
 def test_a_worse_model_is_stopped_on_all_ranks_and_leaves_no_checkpoint(first, tmp_path):
     data = write(tmp_path / "day.parquet", rows_of_day(2))
-    keys = ["train.lr=0.2", "tables.lr=10", "checkpoint.every_steps=20"]
+    keys = ["tables.lr=0", "tables.shrink=20", "checkpoint.every_steps=20"]
     with pytest.raises(Rejected, match="held-out rows, the new model's"):
         train(update_job(str(first), [str(data)], str(tmp_path / "run"), keys), TWO)
     assert not list(tmp_path.glob("run/checkpoints/*"))
