@@ -55,7 +55,7 @@ class _Estimator(BaseEstimator):
         self.random_state = random_state
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, eval_set: tuple[Any, Any] | None = None
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Sequence[Any] | None = None
     ) -> Self:
         """`eval_set` is `(X, y)`: validation rows, in place of a share of the training rows."""
         if y is None:
@@ -68,7 +68,8 @@ class _Estimator(BaseEstimator):
         train = rows.assign(**{_LABEL: self._labels(y)})
         valid = None
         if eval_set is not None:
-            valid_x, valid_y = eval_set
+            is_listed = len(eval_set) == 1  # as XGBoost and LightGBM take it
+            valid_x, valid_y = eval_set[0] if is_listed else eval_set
             valid = self._rows(valid_x).assign(**{_LABEL: self._labels(column_or_1d(valid_y))})
         job = self._job()
         if weights is not None:
@@ -76,7 +77,7 @@ class _Estimator(BaseEstimator):
             job = with_key(job, "data.weight", _WEIGHT)
             if valid is not None:
                 valid[_WEIGHT] = 1.0
-        features = self._named_ids() | dict(self.features or {})
+        features = self._named_ids(rows) | dict(self.features or {})
         is_numeric = rows.dtypes.map(pd.api.types.is_numeric_dtype).all()
         if is_numeric and not hasattr(self, "feature_names_in_") and "features" not in job:
             # A matrix has no names or types to tell ids by, so its columns are numbers.
@@ -114,10 +115,18 @@ class _Estimator(BaseEstimator):
         unnamed = (f"x{position}" for position in range(self.n_features_in_))
         return list(getattr(self, "feature_names_in_", unnamed))
 
-    def _named_ids(self) -> dict[Any, Any]:
+    def _named_ids(self, rows: pd.DataFrame) -> dict[Any, Any]:
+        """Those of `cat_features`, and whole numbers that the frame holds as categories."""
         columns = self._columns()
         by_name_or_position = dict(enumerate(columns)) | {name: name for name in columns}
-        named = [] if self.cat_features is None else list(self.cat_features)
+        named = (
+            []
+            if self.cat_features is None
+            else np.atleast_1d(np.array(self.cat_features, object)).tolist()
+        )
+        for name in rows.select_dtypes("category"):
+            if pd.api.types.is_integer_dtype(rows[name].cat.categories):
+                named.append(name)
         unknown = [column for column in named if column not in by_name_or_position]
         if unknown:
             raise ValueError(f"cat_features: X has no column {unknown[0]!r}")

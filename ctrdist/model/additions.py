@@ -22,7 +22,8 @@ class Additions(nn.Module):
         inputs = dict.fromkeys(layout.added, 0)
         for i, width in lookups.items():
             inputs[layout.lookups[i].field] += width
-        inputs |= {name: layout.vectors.get(name, 1) for name in self._dense if name in inputs}
+        for name in inputs.keys() & self._dense:
+            inputs[name] += layout.vectors.get(name, 1)
         self.names = [name for name, width in inputs.items() if width]
         self.layers = nn.ModuleList(nn.Linear(inputs[n], sum(widths), False) for n in self.names)
         for name, layer in zip(self.names, self.layers, strict=True):

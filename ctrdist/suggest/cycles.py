@@ -11,7 +11,14 @@ from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.config.load import changed
 from ctrdist.config.model import HEADS
-from ctrdist.suggest.sizing import BASE_BATCH, batch_for, held_out_share, training_rows, two_digits
+from ctrdist.suggest.sizing import (
+    BASE_BATCH,
+    FEWEST_ROWS_TO_HOLD_OUT,
+    batch_for,
+    held_out_share,
+    training_rows,
+    two_digits,
+)
 
 HEAD = "nfm"
 VERY_FEW_ROWS = 3_000
@@ -39,7 +46,7 @@ class Choice(NamedTuple):
 def schedule_choices(rows: int) -> dict[str, Choice]:
     """Those that hold whatever the head and the optimizers are."""
     if rows < VERY_FEW_ROWS:
-        epochs = Choice(40, "in cycles of 1, 3, 9 and 27, as an epoch has few steps")
+        epochs = Choice(40, "in ever longer cycles; so many, as an epoch has few steps")
     elif rows < MANY_ROWS:
         epochs = Choice(13, "in cycles of 1, 3 and 9")
     else:
@@ -108,7 +115,7 @@ def with_cycle_defaults(job: Job, earlier: Job | None = None) -> Job:
     if not _wants_cycles(job, given, earlier):
         return job
     rows = training_rows(job)
-    if rows >= TOO_MANY_ROWS and job.train.decay != "cycles":
+    if job.train.decay != "cycles" and not _suits_cycles(job, given, rows):
         return job
     if not _names_a_head(job, given):
         job = changed(job, {"model.name": HEAD})
@@ -134,8 +141,14 @@ def _wants_cycles(job: Job, given: set[str], earlier: Job | None) -> bool:
         return True
     if earlier and earlier.train.decay != "cycles":
         return False
+    trains_on_all_rows = "train.epochs" in given and "valid" not in job.data.splits
+    return job.tables.is_adagrad and given.isdisjoint(_OWN_TUNING) and not trains_on_all_rows
+
+
+def _suits_cycles(job: Job, given: set[str], rows: int) -> bool:
+    """Validation rows must choose among the cycles, unless the rows are too few for a second."""
     can_choose = "valid" in job.data.splits or _needs_a_split(job, given)
-    return can_choose and job.tables.is_adagrad and given.isdisjoint(_OWN_TUNING)
+    return rows < TOO_MANY_ROWS and (can_choose or rows < FEWEST_ROWS_TO_HOLD_OUT)
 
 
 def _needs_a_split(job: Job, given: set[str]) -> bool:

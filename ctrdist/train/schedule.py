@@ -6,6 +6,8 @@ from ctrdist.config.job import Job
 from ctrdist.config.training import Train
 
 _CYCLE_GROWTH = 3
+_FEWEST_STEPS = 64
+"""A shorter cycle joins the next. Its model has hardly moved, and could win only by chance."""
 
 
 def scheduled_lr_scale(train: Train, step: int, epoch_steps: int) -> float:
@@ -38,6 +40,10 @@ def _cycle_of(train: Train, step: int, epoch_steps: int) -> range:
     if train.decay != "cycles":
         return range(train.epochs * epoch_steps)
     stop = train.epochs
-    while (start := (stop - 1) // _CYCLE_GROWTH) * epoch_steps > step:
+    while True:
+        start = (stop - 1) // _CYCLE_GROWTH
+        if start * epoch_steps < _FEWEST_STEPS:
+            start = 0
+        if start * epoch_steps <= step:
+            return range(start * epoch_steps, stop * epoch_steps)
         stop = start
-    return range(start * epoch_steps, stop * epoch_steps)

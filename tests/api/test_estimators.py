@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -67,3 +68,16 @@ def test_weights_shift_the_scores_in_any_unit():
         for w in (None, weights, 1024 * weights)
     )
     assert weighted.mean() > plain.mean() + 0.2 and np.array_equal(weighted, scaled)
+
+
+@pytest.mark.parametrize("rows", [90, 150])
+def test_very_few_rows_still_give_a_trained_model(rows):
+    scores = ctrdist.Classifier(job=ONE_THREAD).fit(X[:rows], Y[:rows]).predict_proba(X[200:])[:, 1]
+    assert scores.std() > 0.1 and roc_auc_score(Y[200:], scores) > 0.65
+
+
+def test_categories_one_name_and_a_listed_eval_set_are_understood():
+    x = X.assign(price=X.price.fillna(0).round().astype(int).astype("category"))
+    job = classifier(epochs=1, cat_features="age").fit(x, Y, eval_set=[(x, Y)]).model_.job
+    assert job.features["price"].kind == job.features["age"].kind == "categorical"
+    assert job.data.valid and not job.data.split.valid

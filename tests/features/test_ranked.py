@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ctrdist
 from ctrdist import Predictor, api
 from ctrdist.features.buckets import balanced_bounds
 from tests.jobs import make_job, make_rows, train, write_csv
@@ -46,3 +47,12 @@ def test_small_requests_and_files_get_the_same_ranks(tmp_path):
     missing, *ranks = predictor.encode(file)["x0"].to_pylist()
     assert missing == 0 and -2 < ranks[0] < ranks[1] < ranks[2] < ranks[3] < ranks[4] < 2
     assert predictor.predict(rows) == pytest.approx(predictor.predict(file), abs=1e-6)
+
+
+def test_an_update_adds_a_ranked_number(tmp_path):
+    train(job := make_job(tmp_path))
+    added = "features.size={kind: numeric, buckets: ranked, columns: price}"
+    day = write_csv(tmp_path / "day.csv", make_rows(200, seed=2))
+    api.update(job.run_dir, day, tmp_path / "next", added, "train.lr=0", "tables.lr=0", accept=True)
+    before, after = (ctrdist.load(run).predict(day) for run in (job.run_dir, tmp_path / "next"))
+    assert after == pytest.approx(before, abs=1e-6)

@@ -20,7 +20,7 @@ def test_the_bundle_and_the_checkpoint_give_the_scores_that_they_gave(tmp_path, 
     assert scores == pytest.approx(pd.read_csv(stored / "scores.csv").score, abs=1e-6)
 
 
-def test_the_run_goes_on_with_one_more_cycle(tmp_path):
+def test_the_run_goes_on_with_more_epochs(tmp_path):
     stored = copy_of("v6", tmp_path)
     assert api.train(job_of(stored, "train.epochs=4"))["rows_trained"] == 800
 

@@ -17,13 +17,13 @@ from tests.train.oracle import assert_matches_plain_training
 )
 def test_the_rates_fall_to_zero_in_each_cycle(epochs, lengths):
     settings = Train(decay="cycles", epochs=epochs)
-    expected = [1 - step / (2 * length) for length in lengths for step in range(2 * length)]
-    assert [scheduled_lr_scale(settings, step, 2) for step in range(2 * epochs)] == expected
+    expected = [1 - step / (64 * length) for length in lengths for step in range(64 * length)]
+    assert [scheduled_lr_scale(settings, step, 64) for step in range(64 * epochs)] == expected
 
 
-def test_only_the_end_of_a_cycle_is_validated(tmp_path):
-    train(job := make_job(tmp_path, {"train.decay": "cycles", "train.epochs": 4}))
-    assert [line["step"] for line in logged(job) if "valid" in line] == [7, 28]
+def test_only_the_end_of_a_cycle_is_validated_and_none_is_very_short(tmp_path):
+    train(job := make_job(tmp_path, {"train.decay": "cycles", "train.epochs": 40}))
+    assert [line["step"] for line in logged(job) if "valid" in line] == [7 * 13, 7 * 40]
 
 
 @pytest.mark.parametrize("world", [1, TWO])
