@@ -31,6 +31,8 @@ class Additions(nn.Module):
             has_new_table = name in layout.added_tables.values()
             std = 1 / sum(widths) ** 0.5 if has_new_table else 0.0
             nn.init.normal_(layer.get_parameter("weight"), std=std)
+            if name in layout.numbers:  # a rank beside a new table comes first, and is not 0
+                nn.init.zeros_(layer.get_parameter("weight")[:, :1])
 
     def forward(
         self,

@@ -16,6 +16,6 @@ model:
   dim: 32
   mlp: {widths: [256], activation: silu, dropout: 0.5}
 
-# One long fall of the rates. The tables shrink more than by default, or it would overfit.
-train: {batch_size: 1024, epochs: 12, decay: cosine, lr: 0.0005, weight_decay: 0.0001}
-tables: {lr: 0.55, shrink: 4, forget: 0.0017}
+# One fall of the rates, in place of the default's cycles. Adagrad's sums last about an epoch.
+train: {batch_size: 1024, epochs: 7, decay: cosine, lr: 0.0005, weight_decay: 0.0001}
+tables: {lr: 0.5, shrink: 3, forget: 0.0017}
