@@ -35,7 +35,7 @@ def update_job(
     # Rates that no one chose stay defaults, so that they can follow another batch size.
     unchosen = [name for name in source.defaulted if not begun or name in begun.defaulted]
     tree = without_rates(tree, unchosen)
-    if "tables.replicated_lr" in unchosen:
+    if "tables.replicated_lr" in source.defaulted:
         tree["tables"]["replicated_lr"] = None  # so that it follows the update's train.lr
     tree["data"]["split"] = {"seed": old.data.split.seed}
     tree = _with_overrides(tree, overrides, old)
