@@ -117,7 +117,8 @@ def _client(address: str) -> Iterator[JobSubmissionClient]:
     logging.getLogger("ray").setLevel(logging.ERROR)
     try:
         _check(address, headers)
-        yield _in_time(JobSubmissionClient, address, headers=headers)
+        # Without this header, Ray 2.61's client demands a token, though the cluster needs none.
+        yield _in_time(JobSubmissionClient, address, headers=headers or {"Authorization": ""})
     except (requests.RequestException, ConnectionError, TimeoutError) as error:
         if isinstance(error, requests.exceptions.SSLError):
             cause = "its certificate was refused"
