@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -30,6 +32,11 @@ class LabelGuess:
         """The keys that `data` and a task have in common."""
         keys = {"label": self.column, "positive": self.positive, "negative": self.negative}
         return {key: value for key, value in keys.items() if value is not None}
+
+    def clicks(self, sample: Sample) -> np.ndarray:
+        """For a binary label. See `clicks_in`."""
+        positive = None if self.positive is None else [self.positive]
+        return clicks_in(sample.columns[self.column], positive)
 
 
 class _Choice(NamedTuple):
@@ -79,9 +86,17 @@ def rarer_share(sample: Sample, label: LabelGuess) -> float | None:
     words = _label_words(sample.columns[label.column])
     if label.is_regression or not (label.positive or set(words) <= {*POSITIVE, *NEGATIVE}):
         return None
-    positives = [label_word(label.positive)] if label.positive else POSITIVE
-    rate = sum(words[word] for word in positives) / words.total()
+    rate = float(np.nanmean(label.clicks(sample)))
     return min(rate, 1 - rate)
+
+
+def clicks_in(texts: pa.Array, positive: Sequence[str] | None) -> np.ndarray:
+    """1 for a click, 0 for none, and NaN for an empty label."""
+    click_words = set(map(label_word, positive)) if positive else POSITIVE
+    coded = texts.fill_null("").dictionary_encode()
+    words = [label_word(text) for text in coded.dictionary.to_pylist()]
+    meanings = np.array([word in click_words if word else np.nan for word in words], float)
+    return meanings[coded.indices.to_numpy()]
 
 
 def _named(sample: Sample, given: str) -> str:

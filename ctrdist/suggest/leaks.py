@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,7 @@ from ctrdist.features.printed import LOOKS_PRINTED, printed_items
 from ctrdist.formats.arrays import flattened, is_list, printable
 from ctrdist.formats.files import Span, find_files
 from ctrdist.formats.parse import parse
-from ctrdist.objectives.binary import POSITIVE, label_word
-from ctrdist.suggest.label import LabelGuess
+from ctrdist.suggest.label import LabelGuess, clicks_in
 from ctrdist.suggest.reading import chunks
 from ctrdist.suggest.sample import Sample, sampled_column
 from ctrdist.suggest.texts import Guess
@@ -54,7 +53,7 @@ def leaks(sample: Sample, label: LabelGuess, guesses: Mapping[str, Guess]) -> li
     are_rates = label.positive is None and ((labels > 0) & (labels < 1)).any()
     is_binary = not (label.is_regression or are_rates)
     if is_binary:
-        labels = _clicks(texts, None if label.positive is None else [label.positive])
+        labels = label.clicks(sample)
     features = {name: guess.settings for name, guess in guesses.items() if guess.settings}
     warnings = []
     for name in features:
@@ -98,7 +97,7 @@ def history_leaks(job: Job) -> list[str]:
         sampled = {name: sampled_column(parts, name) for name in wanted}
         if sampled[tasks[0].label].type != pa.string():
             return []
-        labels = _clicks(sampled[tasks[0].label], tasks[0].positive)
+        labels = clicks_in(sampled[tasks[0].label], tasks[0].positive)
         for sequence, target in pairs:
             candidates = {target.column: sampled[target.column]}
             history = sampled[sequence.column]
@@ -159,15 +158,6 @@ def _items_in(text: str, separator: str) -> list[str]:
         with contextlib.suppress(ValueError):
             return printed_items(text, separator, None)
     return [item.strip() for item in text.split(separator) if item.strip()]
-
-
-def _clicks(texts: pa.Array, positive: Sequence[str] | None) -> np.ndarray:
-    """1 for a click, 0 for none, and NaN for an empty label."""
-    click_words = set(map(label_word, positive)) if positive else POSITIVE
-    coded = texts.fill_null("").dictionary_encode()
-    words = [label_word(text) for text in coded.dictionary.to_pylist()]
-    meanings = np.array([word in click_words if word else np.nan for word in words], float)
-    return meanings[coded.indices.to_numpy()]
 
 
 def _as_numbers(texts: pa.Array) -> np.ndarray:

@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow as pa
 
-from ctrdist.objectives.binary import POSITIVE, label_word
 from ctrdist.suggest.guess import ID_NAME
 from ctrdist.suggest.label import LabelGuess
 from ctrdist.suggest.sample import Sample
@@ -21,9 +20,7 @@ _RANKED = Guess(
 
 def with_trends(guesses: dict[str, Guess], sample: Sample, label: LabelGuess) -> dict[str, Guess]:
     """`label` must be binary."""
-    positives = [label_word(label.positive)] if label.positive else POSITIVE
-    texts = sample.columns[label.column].to_pylist()
-    clicks = np.array([label_word(text or "") in positives for text in texts], float)
+    clicks = np.nan_to_num(label.clicks(sample))
     amended = dict(guesses)
     for name, guess in guesses.items():
         is_counted_id = guess.settings.keys() == {"min_count"}
