@@ -1,20 +1,23 @@
 """`ctrdist compare`: two models on the same rows, with paired intervals for their differences."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctrdist.analysis.outcomes import NO_GROUP, read_outcomes
+from ctrdist.analysis.labelled import group_column
+from ctrdist.analysis.outcomes import numbered_groups, read_outcomes
 from ctrdist.analysis.wording import Gap
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.formats.frames import Rows
 from ctrdist.metrics.accumulator import TaskMetrics
+from ctrdist.metrics.groups import GroupMetrics, ranked_rows
 from ctrdist.metrics.intervals import interval
 from ctrdist.metrics.pending import task_weights
+from ctrdist.metrics.ranking import RankingMetric, metrics_at
 from ctrdist.metrics.reports import Report
 from ctrdist.objectives.objective import Objective
 from ctrdist.score.predictor import Predictor
@@ -43,7 +46,7 @@ class _PairedRows(NamedTuple):
 
 
 class _Measured(NamedTuple):
-    """One model's metrics, and each row's influence on those that are defined."""
+    """One model's metrics, and each row's or group's influence on those that are defined."""
 
     values: Report
     influences: dict[str, np.ndarray]
@@ -60,12 +63,16 @@ class _Comparison(NamedTuple):
         return self.figures | {"worse": self.worse, "verdict": f"{self.verdict}."}
 
 
-def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None) -> Report:
+def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None, top: int) -> Report:
     """Tasks are matched by their label's column. The first one's figures are also at the top.
 
     Each model reads the rows itself, so they must come in the same order each time.
     """
     shared_tasks = _shared_tasks(a.job, b.job)
+    group_by = group_by or group_column(b, rows) or group_column(a, rows)
+    ranking = metrics_at(top) if group_by else ()
+    # A model that was made to rank is judged by its NDCG first.
+    judged_first = [metric.name for metric in ranking[:1] if a.job.data.group or b.job.data.group]
     of_a, group_keys = read_outcomes(a, rows, group_by)
     of_b = read_outcomes(b, rows, group_by).outcomes
     if len(of_a) != len(of_b):
@@ -87,10 +94,10 @@ def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None) -> Rep
             b_logits=of_b.logits[labelled, in_b],
             labels=of_a.labels[labelled, in_a],
             weights=weights[labelled, in_a],
-            groups=_numbered(group_keys[labelled.numpy()]) if group_by else None,
+            groups=numbered_groups(group_keys[labelled.numpy()]) if group_by else None,
         )
         name = task.name if a.job.tasks else b.job.all_tasks[in_b].name
-        comparisons[name] = _compare_task(task.objective, paired)
+        comparisons[name] = _compare_task(task.objective, ranking, judged_first, paired)
 
     overall = _overall(comparisons)
     if a.job.tasks or b.job.tasks:
@@ -116,20 +123,20 @@ def _labels_of(job: Job) -> str:
     return " and ".join(f"{task.label!r} ({task.kind})" for task in job.all_tasks)
 
 
-def _numbered(group_keys: np.ndarray) -> np.ndarray:
-    """A row without a group is a group of its own."""
-    keys = np.where(group_keys == NO_GROUP, np.arange(len(group_keys)), group_keys)
-    return np.unique(keys, return_inverse=True)[1]
-
-
-def _compare_task(objective: Objective, rows: _PairedRows) -> _Comparison:
-    a = _measure(objective, rows.a_logits, rows)
-    b = _measure(objective, rows.b_logits, rows)
+def _compare_task(
+    objective: Objective,
+    ranking: Sequence[RankingMetric],
+    judged_first: Sequence[str],
+    rows: _PairedRows,
+) -> _Comparison:
+    judged = [*judged_first, *objective.judged]
+    a = _measure(objective, ranking, rows.a_logits, rows)
+    b = _measure(objective, ranking, rows.b_logits, rows)
     figures: Report = {"rows": len(rows.labels)}
     if rows.groups is not None:
         figures["groups"] = len(np.unique(rows.groups))
     gaps = {}
-    for metric in objective.metrics:
+    for metric in (*objective.metrics, *ranking):
         if not metric.is_headline:
             continue
         name = metric.name
@@ -137,14 +144,12 @@ def _compare_task(objective: Objective, rows: _PairedRows) -> _Comparison:
         bounds = None
         if a.values[name] is not None and b.values[name] is not None:
             influences = b.influences[name] - a.influences[name]
-            if rows.groups is not None:
-                influences = np.bincount(rows.groups, influences)
             difference = b.values[name] - a.values[name]
             bounds = interval(difference, influences)
             if bounds and max(map(abs, bounds)) <= _ROUNDING * abs(a.values[name]):
                 difference = 0.0
                 bounds = [0.0, 0.0]
-            if bounds and name in objective.judged:
+            if bounds and name in judged:
                 gaps[name] = Gap(metric, difference, bounds)
         figures[name] = {
             "a": a.values[name],
@@ -153,20 +158,31 @@ def _compare_task(objective: Objective, rows: _PairedRows) -> _Comparison:
             "interval": bounds,
         }
     undefined = b.values.get("undefined", {}) | a.values.get("undefined", {})
-    return _judged(objective, figures, gaps, undefined)
+    return _judged(judged[0], figures, gaps, undefined)
 
 
-def _measure(objective: Objective, logits: Tensor, rows: _PairedRows) -> _Measured:
+def _measure(
+    objective: Objective, ranking: Sequence[RankingMetric], logits: Tensor, rows: _PairedRows
+) -> _Measured:
     metrics = TaskMetrics(objective)
     metrics.add(logits, rows.labels, rows.weights)
-    return _Measured(metrics.result(), metrics.influences(logits, rows.labels, rows.weights))
+    influences = metrics.influences(logits, rows.labels, rows.weights)
+    if rows.groups is None:
+        return _Measured(metrics.result(), influences)
+    of_groups = GroupMetrics(ranking)
+    ranked = ranked_rows(logits, rows.labels, rows.weights, torch.from_numpy(rows.groups))
+    of_groups.add(ranked)
+    count = rows.groups.max(initial=-1) + 1
+    by_group = {name: np.bincount(rows.groups, x) for name, x in influences.items()}
+    by_group |= {name: x[:count] for name, x in of_groups.influences(ranked).items()}
+    return _Measured(of_groups.added_to(metrics.result()), by_group)
 
 
 def _judged(
-    objective: Objective, figures: Report, gaps: Mapping[str, Gap], undefined: Mapping[str, str]
+    first: str, figures: Report, gaps: Mapping[str, Gap], undefined: Mapping[str, str]
 ) -> _Comparison:
     """The verdict is on the first judged metric, but one on which B is worse comes before it."""
-    main = gaps.get(objective.judged[0])
+    main = gaps.get(first)
     worse = [gap for gap in gaps.values() if gap.is_clearly_worse]
     if worse:
         verdict = "B is worse than A: " + ", and ".join(gap.evidence() for gap in worse)
@@ -175,7 +191,7 @@ def _judged(
     elif main:
         verdict = main.verdict("A", "B")
     else:
-        reason = undefined.get(objective.judged[0], "there is only one row or group")
+        reason = undefined.get(first, "there is only one row or group")
         return _Comparison(figures, [], f"A and B can't be compared, as {reason}")
     if "groups" in figures and figures["groups"] < FEW_GROUPS:
         verdict += f", though an interval from only {figures['groups']} groups is too narrow"

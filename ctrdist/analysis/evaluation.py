@@ -7,13 +7,14 @@ import torch
 
 from ctrdist.analysis.group_auc import group_auc
 from ctrdist.analysis.importance import ImportanceSample
-from ctrdist.analysis.labelled import read_labelled
-from ctrdist.analysis.outcomes import Outcomes
+from ctrdist.analysis.labelled import group_column, read_labelled
+from ctrdist.analysis.outcomes import Outcomes, numbered_groups
 from ctrdist.analysis.slices import metrics_by_value
-from ctrdist.errors import JobError
+from ctrdist.features.hashing import text_keys
 from ctrdist.formats.arrays import printable
 from ctrdist.formats.frames import Rows
-from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
+from ctrdist.metrics.accumulator import JobMetrics
+from ctrdist.metrics.ranking import USUAL_TOP, metrics_at
 from ctrdist.metrics.reports import Report, by_task
 from ctrdist.score.drift import Drift
 from ctrdist.score.predictor import Predictor
@@ -26,18 +27,15 @@ def evaluate_on(
     slices: Sequence[str],
     importance: bool,
     drift: Drift,
+    top: int = USUAL_TOP,
 ) -> Report:
     """Streams the rows. Only `group_by` and `slices` keep a column and the scores in memory."""
     job = predictor.job
-    if group_by and not any(task.binary for task in job.all_tasks):
-        raise JobError(
-            f"--group-by gives an AUC, which a {job.all_tasks[0].kind} task has none of; "
-            "try --slice"
-        )
+    group_by = group_by or group_column(predictor, rows)
     columns = [group_by, *slices] if group_by else slices
     kept_texts: dict[str, list[pa.Array]] = {column: [] for column in columns}
     kept_outcomes = []
-    metrics = JobMetrics(job)
+    metrics = JobMetrics(job, ranking=metrics_at(top) if group_by else ())
     sample = ImportanceSample()
     bad_rows = 0
     for chunk in read_labelled(predictor, rows, list(kept_texts), drift):
@@ -56,12 +54,16 @@ def evaluate_on(
         if importance:
             sample.add(encoded, outcomes)
 
-    report = metrics.report(_with_interval)
+    texts = {column: pa.concat_arrays(parts) for column, parts in kept_texts.items()}
+    if columns:
+        outcomes = Outcomes.joined(kept_outcomes)
+    if group_by:
+        groups = torch.from_numpy(numbered_groups(text_keys(texts[group_by])))
+        metrics.add_groups(outcomes.logits, outcomes.labels, outcomes.weights, groups)
+    report = metrics.report(with_intervals=True)
     if bad_rows:
         report["bad_rows"] = bad_rows
-    texts = {column: pa.concat_arrays(parts) for column, parts in kept_texts.items()}
     if group_by:
-        outcomes = Outcomes.joined(kept_outcomes)
         task_reports = by_task(report)
         for number, task in enumerate(job.all_tasks):
             if task.binary:
@@ -69,15 +71,7 @@ def evaluate_on(
                 task_reports[number]["gauc"] = {"column": group_by, **figures}
         report |= task_reports[0]
     if slices:
-        outcomes = Outcomes.joined(kept_outcomes)
         report["slices"] = {name: metrics_by_value(job, outcomes, texts[name]) for name in slices}
     if importance:
         report["importance"] = sample.importances(predictor)
-    return report
-
-
-def _with_interval(metrics: TaskMetrics) -> Report:
-    report = metrics.result()
-    if metrics.objective.is_binary:
-        report["auc_interval"] = metrics.auc_interval()
     return report

@@ -12,14 +12,13 @@ from ctrdist.errors import JobError
 from ctrdist.features import cells
 from ctrdist.features.python_rows import PythonRows
 from ctrdist.formats.columns import fold
-from ctrdist.formats.files import Chunk
+from ctrdist.formats.files import Chunk, find_files
 from ctrdist.formats.frames import IN_MEMORY, Rows, column_names, paths_in
 from ctrdist.formats.parse import BadRow, Raw, absent_columns, parse
 from ctrdist.prepare.examples import read_examples
 from ctrdist.score.drift import Drift
-from ctrdist.score.encoding import optional_columns
 from ctrdist.score.predictor import Predictor
-from ctrdist.suggest.reading import chunks_in
+from ctrdist.suggest.reading import chunks_in, columns_of
 
 
 class Labelled(NamedTuple):
@@ -45,12 +44,13 @@ def read_labelled(
     encoder = predictor.encoder
     data = predictor.job.data
     labels = [task.label for task in predictor.job.all_tasks]
-    wanted = list(dict.fromkeys([*labels, *encoder.columns, *columns]))
-    optional = optional_columns(encoder).difference(columns)
+    wanted = list(dict.fromkeys([*labels, *predictor.columns.wanted, *columns]))
+    optional = predictor.columns.optional.difference(set(columns) - predictor.filler.columns)
     weight = None if data.weight in wanted else data.weight
 
     def read(chunk: Chunk) -> Labelled:
         raw = _parse(chunk, data, wanted, weight)
+        predictor.filler.fill(raw)
         examples = read_examples(raw, encoder)
         weights = examples.weights
         if weights is None:
@@ -73,6 +73,20 @@ def read_labelled(
     if not good:
         paths = paths_in(rows)
         raise JobError(f"{paths[0] if paths else IN_MEMORY} has no rows")
+
+
+def group_column(predictor: Predictor, rows: Rows) -> str | None:
+    """The job's `data.group`, if the rows have it."""
+    data = predictor.job.data
+    if not data.group:
+        return None
+    paths = paths_in(rows)
+    if paths:
+        wanted = [data.group, *predictor.columns.wanted]
+        names = columns_of(find_files(paths)[0].uri, data.for_scoring(), wanted)
+    else:
+        names = list(column_names(rows))
+    return data.group if fold(data.group) in map(fold, names) else None
 
 
 def _chunks(

@@ -79,6 +79,11 @@ def read_outcomes(predictor: Predictor, rows: Rows, group_by: str | None = None)
     return GroupedOutcomes(outcomes, np.concatenate(groups))
 
 
+def numbered_groups(keys: np.ndarray) -> np.ndarray:
+    """From 0. A row without a group is a group of its own."""
+    return np.unique(np.where(keys == NO_GROUP, np.arange(len(keys)), keys), return_inverse=True)[1]
+
+
 def name_of(rows: Rows) -> str:
     """What a message calls the rows."""
     paths = paths_in(rows)

@@ -27,6 +27,7 @@ def page(run_dirs: Sequence[str]) -> str:
         "Learning": report_charts.learning(runs),
         "Ranking and calibration": report_charts.curves(runs),
         "Slices and fields": report_charts.slices(runs) + report_charts.importance(runs),
+        "Why the first rows are first": "".join(map(report_charts.explanation, runs)),
         "Speed": report_charts.speed(runs),
         "Job keys that differ": report_tables.differences(runs),
         "Placement of the tables": "".join(report_tables.placement(run) for run in runs),

@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ctrdist.analysis.explanation import fields_by_size, row_name
 from ctrdist.analysis.markup import Series, chart
 from ctrdist.analysis.runs import SPLIT_TITLES, Run
 from ctrdist.config.load import flatten
 
 _MAX_POINTS = 2000
+_EXPLAINED_ROWS = 5
+_EXPLAINED_FIELDS = 12
 _SPECIAL_SLICES = {None: "(others)", "": "(missing)"}
 
 
@@ -117,6 +120,19 @@ def importance(runs: Sequence[Run]) -> str:
         series[run.name] = Series(fields, [worsening[field] for field in fields])
     y = f"Worsening of {metric.title}"
     return chart("Importance of each field", "Shuffled field", y, series, bars=True)
+
+
+def explanation(run: Run) -> str:
+    """Of the rows that `ctrdist explain` was last given."""
+    if not run.explanation:
+        return ""
+    fields = fields_by_size(run.explanation)[:_EXPLAINED_FIELDS]
+    series = {
+        f"{rank}. {row_name(row)}": Series(fields, [row["parts"][field] for field in fields])
+        for rank, row in enumerate(run.explanation["rows"][:_EXPLAINED_ROWS], 1)
+    }
+    title = f"{run.name}: each field's part of the logit, from {run.explanation['baseline']:.2f}"
+    return chart(title, "Field", "Part of the logit", series, bars=True)
 
 
 def speed(runs: Sequence[Run]) -> str:

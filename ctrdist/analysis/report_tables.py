@@ -8,6 +8,7 @@ from ctrdist.analysis.markup import TableRow, table
 from ctrdist.analysis.runs import SPLIT_TITLES, Run, row_sets
 from ctrdist.config.keys import differing_keys
 from ctrdist.config.load import flatten, resolved_tree
+from ctrdist.metrics.ranking import metrics_with
 
 _NOTE_ON_INTERVALS = (
     '<p class="note">± gives a 95% interval. Two runs can clearly differ though their '
@@ -27,6 +28,9 @@ def results(runs: Sequence[Run]) -> str:
                 row[f"{title} rows"] = f"set {sets[split][run.name]}"
         if "gauc" in run.evaluation:
             row["GAUC"] = run.evaluation["gauc"]["auc"]
+        for name, value in run.evaluation.items():
+            if metrics_with(name):
+                row[f"Evaluated {run.job.all_tasks[0].objective.metric(name).title}"] = value
         unfinished = "stopped" if run.stopped_for else "not finished"
         row["Rows trained"] = run.result.get("rows_trained", unfinished)
         if run.result.get("rows_per_second"):
@@ -40,7 +44,7 @@ def _metric_cells(run: Run, split: str) -> TableRow:
     cells: TableRow = {}
     for number, shown in enumerate(run.tasks):
         values = shown.part_of(run.metrics_on(split))
-        for metric in shown.task.objective.metrics:
+        for metric in (*shown.task.objective.metrics, *run.job.ranking_metrics):
             if values.get(metric.name) is None:
                 continue
             heading = f"{SPLIT_TITLES[split]} {shown.title_of(metric)}"

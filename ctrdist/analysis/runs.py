@@ -56,6 +56,7 @@ class Run:
     result: Report
     curves: Report
     evaluation: Report
+    explanation: Report
     updates: list[RunRecord]
     """A record of each run of its chain."""
 
@@ -137,6 +138,7 @@ def _read(folder: RunFolder, name: str) -> Run:
         result=storage.read_json(folder.result) or {},
         curves=storage.read_json(folder.curves) or {},
         evaluation=storage.read_json(folder.evaluation) or {},
+        explanation=storage.read_json(folder.explanation) or {},
         updates=read_chain(folder.uri),
     )
 

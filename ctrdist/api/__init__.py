@@ -8,6 +8,7 @@ no Ray or TorchRec.
 from ctrdist.api.compare import compare
 from ctrdist.api.demo import demo
 from ctrdist.api.evaluate import evaluate
+from ctrdist.api.explain import explain
 from ctrdist.api.export import export
 from ctrdist.api.init import init
 from ctrdist.api.patch import patch
@@ -24,7 +25,7 @@ from ctrdist.api.tune import tune
 from ctrdist.api.update import update
 
 __all__ = [
-    "compare", "demo", "evaluate", "export", "follow", "init", "patch", "plan", "predict",
-    "prepare", "recipes", "report", "serve", "status", "stop", "submit", "synth", "train", "tune",
-    "update",
+    "compare", "demo", "evaluate", "explain", "export", "follow", "init", "patch", "plan",
+    "predict", "prepare", "recipes", "report", "serve", "status", "stop", "submit", "synth",
+    "train", "tune", "update",
 ]  # fmt: skip

@@ -12,17 +12,23 @@ if TYPE_CHECKING:
 
 
 def compare(
-    a: Place, b: Place, data: "Rows", group_by: Column | None = None, fail_if_worse: bool = False
+    a: Place,
+    b: Place,
+    data: "Rows",
+    group_by: Column | None = None,
+    fail_if_worse: bool = False,
+    top: int = 10,
 ) -> dict[str, Any]:
     """Tests whether model B is better than model A, on the same labelled rows.
 
-    With `fail_if_worse`, it raises `JobError` if B is clearly worse.
+    With `fail_if_worse`, it raises `JobError` if B is clearly worse. `top` is the k of the
+    ranking metrics.
     """
     from ctrdist.analysis import comparison
 
     baseline = open_predictor(storage.absolute(a))
     candidate = open_predictor(storage.absolute(b))
-    report = comparison.compare(baseline, candidate, _computed(data), column_name(group_by))
+    report = comparison.compare(baseline, candidate, _computed(data), column_name(group_by), top)
     if fail_if_worse and report["worse"]:
         raise JobError(" ".join(report["worse"]))
     return report

@@ -19,16 +19,18 @@ def evaluate(
     group_by: Column | None = None,
     slices: Columns = (),
     importance: bool = False,
+    top: int = 10,
 ) -> dict[str, Any]:
     """Computes the metrics of a run or a bundle on labelled raw rows.
 
+    `top` is the k of the ranking metrics.
     With any of the options, they are also saved in a run's `evaluation.json`, for `report`.
     """
     from ctrdist.export.format import is_bundle
 
     source = storage.absolute(run)
     predictor = open_predictor(source)
-    report = run_evaluation(predictor, data, group_by, slices, importance, predictor.drift)
+    report = run_evaluation(predictor, data, group_by, slices, importance, predictor.drift, top)
     log_warnings(predictor.drift.warnings())
     has_options = column_name(group_by) or column_list(slices) or importance
     folder = RunFolder(source)
@@ -44,12 +46,13 @@ def run_evaluation(
     slices: Columns,
     importance: bool,
     drift: "Drift",
+    top: int,
 ) -> dict[str, Any]:
     """The work of the command, and of a model's `evaluate`. Odd values are counted in `drift`."""
     from ctrdist.analysis.evaluation import evaluate_on
 
     return evaluate_on(
-        predictor, rows, column_name(group_by), column_list(slices), importance, drift
+        predictor, rows, column_name(group_by), column_list(slices), importance, drift, top
     )
 
 

@@ -59,12 +59,18 @@ def _files_of(rows: "Rows", run: str, stack: contextlib.ExitStack) -> list[str]:
     """Rows in memory become files that last as long as `stack`."""
     from ctrdist.api import stored_rows
     from ctrdist.checkpoint.load import use_outcome
+    from ctrdist.daily.source import folder_of
+    from ctrdist.features.encoder import Encoder
     from ctrdist.formats.frames import paths_in
+    from ctrdist.side.files import SideFolder
+    from ctrdist.side.filling import scoring_columns
 
     paths = paths_in(rows)
     if paths:
         return paths
-    job = use_outcome(run, lambda checkpoint: checkpoint.origin.job, discard)
+    checkpoint = use_outcome(run, lambda outcome: outcome, discard)
+    job = checkpoint.origin.job
+    of_model = scoring_columns(Encoder(job, {}), SideFolder(folder_of(checkpoint).side).specs(job))
     labels = [task.label for task in job.all_tasks]
-    columns = stored_rows.columns_to_score(job, rows, labels, optional=job.data.weight)
+    columns = stored_rows.columns_to_score(of_model, rows, labels, optional=job.data.weight)
     return stack.enter_context(stored_rows.temporary_folder()).files_of(rows, columns)

@@ -26,6 +26,7 @@ def fit(
     test: Rows | None = None,
     job: JobSource | None = None,
     features: Mapping[Column, Mapping[str, Any] | None] | None = None,
+    join: Mapping[Column, Rows] | None = None,
     head: type[nn.Module] | None = None,
     run_dir: Place | None = None,
     callbacks: Sequence[object] = (),
@@ -38,6 +39,7 @@ def fit(
         job: A job file, a dict of job keys, or a `Job`. The other arguments override it. Without
             `features`, they are suggested as by `ctrdist init`.
         features: Amends the features: each one's settings, or None to leave it out.
+        join: Side tables by their key columns, as rows or paths.
         head: A class of your own, in place of `model.name`.
         run_dir: By default the job's, or a temporary folder that lasts as long as the model.
         callbacks: Ray Train's `UserCallback`s.
@@ -62,6 +64,8 @@ def fit(
     amendments = {str(name): settings for name, settings in (features or {}).items()}
 
     with stored_rows.folder_in(RunFolder(folder.uri)) as row_folder:
+        if join is not None:
+            tree = merge(tree, {"data": {"join": row_folder.side_files_of(join)}})
         complete = complete_job(tree, given, task_labels, row_folder.log, amendments)
         with taken_job(complete, job):
             run_training(complete, row_folder.log, on_signals=False, callbacks=callbacks)

@@ -1,12 +1,12 @@
 """`ctrdist init`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ctrdist import storage
-from ctrdist.api.arguments import Columns, Place, column_list
+from ctrdist.api.arguments import Column, Columns, Place, column_list, column_name
 from ctrdist.base.console import log
 from ctrdist.errors import JobError
 from ctrdist.storage import outputs
@@ -23,11 +23,15 @@ def init(
     positive: str | int | None = None,
     overwrite: bool = False,
     encoding: str | None = None,
+    join: "Mapping[Column, Rows] | None" = None,
+    time: Column | None = None,
+    group: Column | None = None,
 ) -> list[str]:
     """Writes a job file from a sample of the data. Returns the guesses that it is unsure of.
 
     It prints how text is read, and which columns are left out. Several
-    labels become `tasks`. Rows in memory are written into the job's `run_dir`.
+    labels become `tasks`. Rows in memory are written into the job's `run_dir`. `join`, `time`
+    and `group` are the keys of `data`.
     """
     from ctrdist.api import stored_rows
     from ctrdist.formats.frames import paths_in
@@ -39,16 +43,19 @@ def init(
     positive = None if positive is None else str(positive)
     patterns = paths_in(data)
     _check_target(target, patterns or [])
-    if patterns:
-        draft = draft_job(patterns, run_dir, labels, positive, given={"encoding": encoding})
-        decisions, doubts = draft.decisions, draft.doubts
-    else:
-        with stored_rows.folder_in(RunFolder(run_dir)) as folder:
-            files = folder.files_of(data)
+    given: dict[str, object] = {"time": column_name(time), "group": column_name(group)}
+    with stored_rows.folder_in(RunFolder(run_dir)) as folder:
+        if join:
+            given["join"] = side_files = folder.side_files_of(join)
+            _check_target(target, [file for files in side_files.values() for file in files])
+        files = folder.files_of(data)
+        if patterns:
+            given["encoding"] = encoding
+        else:
             stored_rows.check_named(labels, data)
-            draft = draft_job(files, run_dir, labels, positive)
-        decisions = list(map(folder.reworded, draft.decisions))
-        doubts = list(map(folder.reworded, draft.doubts))
+        draft = draft_job(files, run_dir, labels, positive, given=given)
+    decisions = list(map(folder.reworded, draft.decisions))
+    doubts = list(map(folder.reworded, draft.doubts))
     storage.write(target, draft.text.encode())
     for decision in decisions:
         log(decision)

@@ -25,6 +25,7 @@ from ctrdist.export.portable import model_files, write_files
 from ctrdist.formats.frames import Rows
 from ctrdist.model import heads
 from ctrdist.score.drift import Drift
+from ctrdist.score.explaining import Explanation
 from ctrdist.score.predictor import Predictor, Scores
 from ctrdist.stored.history import read_lines
 from ctrdist.stored.run_folder import RunFolder
@@ -105,17 +106,29 @@ class TrainedModel:
         group_by: Column | None = None,
         slices: Columns = (),
         importance: bool = False,
+        top: int = 10,
     ) -> dict[str, Any]:
         """The metrics on labelled rows, as `ctrdist evaluate` gives them."""
         with self._watching() as drift:
-            return run_evaluation(self.predictor, rows, group_by, slices, importance, drift)
+            return run_evaluation(self.predictor, rows, group_by, slices, importance, drift, top)
+
+    def explain(self, rows: Rows, shared: Mapping[str, Any] | None = None) -> Explanation:
+        """For each field, its part of each row's logit. With the entry `(baseline)`, which is the
+        average training row's logit, they add up to it. With `tasks`, a dict of such by task."""
+        with self._watching() as drift:
+            return self.predictor.explain(rows, shared, drift)
 
     def vectors(self, field: Column, values: Iterable[Any]) -> np.ndarray:
         """[values, dim]: the embedding of each value of a field."""
         return self.predictor.vectors(str(field), values)
 
     def update(
-        self, rows: Rows, *overrides: str, run_dir: Place | None = None, accept: bool = False
+        self,
+        rows: Rows,
+        *overrides: str,
+        run_dir: Place | None = None,
+        accept: bool = False,
+        join: Mapping[Column, Rows] | None = None,
     ) -> "TrainedModel":
         """Goes on with new rows, as `ctrdist update` does, and returns the new model.
 
@@ -125,6 +138,7 @@ class TrainedModel:
             overrides: Changes to the job, as in "train.lr=0.001".
             run_dir: By default a temporary folder that lasts as long as the new model.
             accept: Takes rows that the checks would refuse with a `JobError`.
+            join: Side tables in place of the earlier ones with the same key columns.
         """
         advice = "keep its run with `run_dir`, and update ctrdist.load(run_dir)"
         if self._is_unpickled:
@@ -138,7 +152,7 @@ class TrainedModel:
             )
         folder = ModelFolder(run_dir)
         self._register_head()
-        run_update(self.path, rows, folder.uri, overrides, accept, on_signals=False)
+        run_update(self.path, rows, folder.uri, overrides, accept, on_signals=False, join=join)
         return TrainedModel(folder)
 
     def export(

@@ -46,12 +46,13 @@ def _predict_from_memory(
     from ctrdist.export.format import read_manifest
     from ctrdist.features.encoder import Encoder
     from ctrdist.formats.frames import checked_for_scoring
-    from ctrdist.score.encoding import optional_columns
     from ctrdist.score.scoring import Scoring
+    from ctrdist.side.filling import scoring_columns
 
-    job = read_manifest(bundle).job
-    columns = stored_rows.columns_to_score(job, rows, keep)
-    rows = checked_for_scoring(rows, columns, optional_columns(Encoder(job, {})))
+    manifest = read_manifest(bundle)
+    of_model = scoring_columns(Encoder(manifest.job, {}), manifest.side)
+    columns = stored_rows.columns_to_score(of_model, rows, keep)
+    rows = checked_for_scoring(rows, columns, of_model.optional)
     # A cluster's nodes can't reach this machine's temporary folder.
     on_cluster = address not in (None, "local")
     with stored_rows.temporary_folder(beside=target if on_cluster else None) as folder:

@@ -9,14 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ctrdist import storage
+from ctrdist.api.arguments import Column
 from ctrdist.base.console import log
-from ctrdist.config.job import Job
 from ctrdist.errors import JobError, RunError
-from ctrdist.features.encoder import Encoder
-from ctrdist.formats.columns import fold, positions
-from ctrdist.formats.frames import IN_MEMORY, Rows, as_files, column_names
+from ctrdist.formats.columns import positions
+from ctrdist.formats.frames import IN_MEMORY, Rows, as_files, column_names, columns_among
 from ctrdist.resume import inputs
-from ctrdist.score.encoding import optional_columns
+from ctrdist.side.filling import ScoringColumns
 from ctrdist.stored.run_folder import RunFolder
 
 _STEM = "input"
@@ -32,6 +31,13 @@ class RowFolder:
     def files_of(self, rows: Rows, columns: Sequence[str] | None = None) -> list[str]:
         """Paths stay as they are. Other rows are written, with all columns by default."""
         return as_files(rows, f"{self.uri}/{_STEM}", columns)
+
+    def side_files_of(self, join: Mapping[Column, Rows]) -> dict[str, list[str]]:
+        """The value of `data.join` for these side tables."""
+        if not isinstance(join, Mapping):
+            raise JobError("`join` is a dict of side tables by their key columns")
+        stems = {key: re.sub(r"\W", "_", f"join_{key}") for key in join}
+        return {str(key): as_files(join[key], f"{self.uri}/{stems[key]}") for key in join}
 
     def reworded(self, message: str) -> str:
         def input_name(file: re.Match[str]) -> str:
@@ -116,14 +122,10 @@ def check_named(labels: Sequence[str], rows: Rows) -> None:
 
 
 def columns_to_score(
-    job: Job, rows: Rows, required: Sequence[str], optional: str | None = None
+    model: ScoringColumns, rows: Rows, required: Sequence[str], optional: str | None = None
 ) -> list[str]:
     """The columns to write of rows in memory: the `required` ones, and those that the model reads.
     Those that the rows may lack, and do, are left out. The other columns may hold anything."""
-    encoder = Encoder(job, {})
-    present = set(map(fold, column_names(rows)))
-    may_lack = optional_columns(encoder)
-    columns = [name for name in encoder.columns if name not in may_lack or fold(name) in present]
-    if optional and fold(optional) in present:
-        columns.append(optional)
-    return list(dict.fromkeys([*required, *columns]))
+    present = columns_among(rows, [*model.wanted, *filter(None, [optional])])
+    needed = [name for name in model.wanted if name not in model.optional]
+    return list(dict.fromkeys([*required, *needed, *present]))

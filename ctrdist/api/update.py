@@ -1,11 +1,12 @@
 """`ctrdist update`."""
 
 import contextlib
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ctrdist import storage
-from ctrdist.api.arguments import Place, taken_job
+from ctrdist.api.arguments import Column, Place, taken_job
 from ctrdist.api.submit import submit
 from ctrdist.api.train import run_training
 from ctrdist.base.console import Logger, log
@@ -45,6 +46,7 @@ def run_update(
     accept: bool,
     on_signals: bool,
     address: str | None = None,
+    join: "Mapping[Column, Rows] | None" = None,
 ) -> dict[str, Any]:
     """Rows in memory are kept in the new run's folder, where a resume finds them again."""
     from ctrdist.api import stored_rows
@@ -55,11 +57,13 @@ def run_update(
     with contextlib.ExitStack() as stack:
         files = paths_in(rows)
         log_progress: Logger = log
-        if not files:
-            columns = _columns_read(run, new_run, overrides)
+        if join or not files:
+            columns = None if files else _columns_read(run, rows, new_run, overrides)
             folder = stack.enter_context(stored_rows.folder_in(RunFolder(new_run)))
             files = folder.files_of(rows, columns)
             log_progress = folder.log
+            if join:
+                overrides = [*overrides, f"data.join={json.dumps(folder.side_files_of(join))}"]
 
         result = result_without_source(run, files, new_run)
         if result:
@@ -73,11 +77,14 @@ def run_update(
             return run_training(job, log_progress, on_signals)
 
 
-def _columns_read(run: str, new_run: str, overrides: Sequence[str]) -> list[str] | None:
+def _columns_read(
+    run: str, rows: "Rows", new_run: str, overrides: Sequence[str]
+) -> list[str] | None:
     """A frame's other columns may hold anything. None if the overrides may bring in any column."""
     from ctrdist.daily.source import source_of
     from ctrdist.features.encoder import Encoder
-    from ctrdist.features.sources import CARRIED, wanted_columns
+    from ctrdist.features.sources import CARRIED, is_joined, wanted_columns
+    from ctrdist.formats.frames import columns_among
 
     if overridden({}, overrides).keys() & _SECTIONS_WITH_COLUMNS:
         return None
@@ -88,4 +95,5 @@ def _columns_read(run: str, new_run: str, overrides: Sequence[str]) -> list[str]
             raise
         job = source_of(new_run).origin.job  # a finished update needs its earlier run no more
     # As for carried rows, the column that split the earlier run's rows is not read.
-    return wanted_columns(Encoder(job, {}), CARRIED)
+    wanted = wanted_columns(Encoder(job, {}), CARRIED)
+    return columns_among(rows, wanted) if is_joined(job) else wanted

@@ -16,6 +16,16 @@ _BUNDLE = "a folder that `ctrdist export` wrote"
 _NEW_FOLDER = "a new folder to write into"
 
 
+class _SideTables(argparse.Action):
+    """Gathers each `KEY=DATA` in a dict of lists."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        key, equals, place = value.partition("=")
+        if not (key and equals and place):
+            parser.error(f"--join: write KEY=DATA, as in user=users.csv, and not {value!r}")
+        vars(namespace).setdefault(self.dest, {}).setdefault(key, []).append(place)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ctrdist", description="Trains click-through-rate models.")
     parser.add_argument("--version", action="version", version=f"ctrdist {__version__}")
@@ -60,6 +70,14 @@ def _add_starting_commands(add_command: _AddCommand) -> None:
     init.add_argument(
         "--encoding", help="that of text files, such as windows-1252 (default: UTF-8)"
     )
+    init.add_argument(
+        "--join",
+        metavar="KEY=DATA",
+        action=_SideTables,
+        help="a side table, and the column that it shares with the log; may be repeated",
+    )
+    init.add_argument("--time", metavar="COLUMN", help="the column that orders the events")
+    init.add_argument("--group", metavar="COLUMN", help="marks the rows that are ranked together")
     init.add_argument("-o", "--output", metavar="JOB", required=True, help="the job file to write")
     _add_overwrite(init)
 
@@ -91,8 +109,9 @@ def _add_evaluating_commands(add_command: _AddCommand) -> None:
     evaluate.add_argument("run", metavar="RUN", help="a run folder or a bundle")
     _add_data(evaluate)
     evaluate.add_argument(
-        "--group-by", metavar="COLUMN", help="add the mean AUC within this column's groups (GAUC)"
+        "--group-by", metavar="COLUMN", help="add GAUC, NDCG, recall and MRR within its groups"
     )
+    _add_top_of_metrics(evaluate)
     evaluate.add_argument(
         "--slice",
         dest="slices",
@@ -111,8 +130,17 @@ def _add_evaluating_commands(add_command: _AddCommand) -> None:
     compare.add_argument(
         "--group-by", metavar="COLUMN", help="treat this column's groups as the independent units"
     )
+    _add_top_of_metrics(compare)
     compare.add_argument(
         "--fail-if-worse", action="store_true", help="exit with 2 if B is clearly worse"
+    )
+
+    explain = add_command(api.explain, results.explanation)
+    explain.add_argument("run", metavar="RUN", help="a run folder or a bundle")
+    _add_data(explain)
+    explain.add_argument("--top", type=int, help="how many rows to explain (default: 5)")
+    explain.add_argument(
+        "--keep", metavar="COLUMN", action="append", help="name each row by it; may be repeated"
     )
 
     report = add_command(api.report, results.nothing)
@@ -220,6 +248,10 @@ def _add_data(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "data", metavar="DATA", nargs="+", help="files, folders, globs or URIs of raw rows"
     )
+
+
+def _add_top_of_metrics(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--top", type=int, help="the k of ndcg@k and recall@k (default: 10)")
 
 
 def _add_overwrite(command: argparse.ArgumentParser) -> None:

@@ -54,14 +54,30 @@ def plan(placement: "Plan") -> str:
     return describe(placement)
 
 
+def explanation(report: Report) -> str:
+    """A column for each row, and a line for each field."""
+    from ctrdist.analysis.explanation import fields_by_size, row_name
+    from ctrdist.prepare.summary import aligned
+
+    rows = report["rows"]
+    table = [
+        ["", *(repr(row_name(row))[1:-1] for row in rows)],  # without control characters
+        ["score", *(f"{row['score']:.4f}" for row in rows)],
+        ["logit", *(f"{report['baseline'] + sum(row['parts'].values()):+.3f}" for row in rows)],
+        ["  baseline", *(f"{report['baseline']:+.3f}" for _ in rows)],
+    ]
+    for field in fields_by_size(report):
+        table.append([f"  {field}", *(f"{row['parts'][field]:+.3f}" for row in rows)])
+    return aligned(table)
+
+
 def metrics(report: Report) -> str:
     """One task's headline metrics that have a direction."""
-    from ctrdist.objectives.objective import all_metrics
+    from ctrdist.objectives.objective import named_metric
 
-    known = all_metrics()
     figures = []
     for name, value in report.items():
-        metric = known.get(name)
+        metric = named_metric(name)
         if metric is None or not metric.is_headline or metric.higher_is_better is None:
             continue
         if value is None:

@@ -34,13 +34,23 @@ TABLE_FORMATS = ("parquet", "orc", "feather")
 """The formats that store typed columns. A file's first bytes name them."""
 
 
+def _without_removed(tables: Any) -> Any:
+    """`data.join.KEY=null` removes an inherited side table."""
+    if not isinstance(tables, dict):
+        return tables
+    return {key: places for key, places in tables.items() if places is not None} or None
+
+
+SidePlaces = Annotated[dict[str, Places] | None, BeforeValidator(_without_removed), Affects.FILES]
+
+
 class Split(Section):
     affects = Affects.ROWS
 
-    valid: float = Field(default=0, ge=0, lt=1)
-    """The fraction of `data.train`'s rows held out at random for validation."""
-    test: float = Field(default=0, ge=0, lt=1)
-    """The fraction held out at random for testing."""
+    valid: float = Field(default=0, ge=0)
+    """The fraction of `data.train`'s rows held out for validation. With `last_of`, or a count."""
+    test: float = Field(default=0, ge=0)
+    """The same for testing."""
     seed: NonNegativeInt = 0
     """Seeds the split and the down-sampling of negatives."""
     column: str | None = None
@@ -49,15 +59,20 @@ class Split(Section):
     """Rows from this time on are for validation. A date is converted to Unix seconds, in UTC."""
     test_from: Moment | None = None
     """Rows from this time on are for testing."""
+    last_of: str | None = None
+    """Hold out the newest events of each value of this column, such as each user's."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
         by_time = self.valid_from is not None or self.test_from is not None
         if by_time != (self.column is not None):
             raise ValueError("a split by time needs `column`, and `valid_from` or `test_from`")
-        if by_time and (self.valid or self.test):
+        if by_time and (self.valid or self.test or self.last_of):
             raise ValueError("split by time or by shares, not both")
-        if self.valid + self.test >= 1:
+        sizes = (self.valid, self.test)
+        if self.last_of and any(size > 1 and size % 1 for size in sizes):
+            raise ValueError("with `last_of`, give a whole number of events, or a fraction below 1")
+        if sum(size for size in sizes if size < 1 or not self.last_of) >= 1:
             raise ValueError("`valid` and `test` leave no rows to train on")
         if self.valid_from and self.test_from and self.valid_from >= self.test_from:
             raise ValueError("`valid_from` must come before `test_from`")
@@ -77,6 +92,12 @@ class Data(Section):
     test: Annotated[Places | None, Affects.FILES] = None
     """The test data, which is evaluated once, after training."""
     split: Split = Split()
+    join: SidePlaces = None
+    """[Side tables](logs.md#side-tables), by their key column: `{user: users.csv}`."""
+    time: str | None = None
+    """The column that orders the events, in numbers or ISO 8601."""
+    group: str | None = None
+    """The column whose equal values mark the rows that are [ranked together](ranking.md)."""
     format: Literal["auto", "csv", "jsonl", "libsvm", "libffm", "parquet", "orc", "feather"] = (
         "auto"
     )
@@ -115,6 +136,8 @@ class Data(Section):
                 raise ValueError(f"`{split}` names files, so `split` can't make that split too")
         if self.negative and not self.positive:
             raise ValueError("`negative` needs `positive`")
+        if self.split.last_of and not self.time:
+            raise ValueError("`split.last_of` needs `time`: the column that orders the events")
         return self
 
     @property

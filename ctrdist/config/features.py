@@ -109,6 +109,17 @@ _WITHOUT_THE_KEY = {"dim": None, "train_only": False, "missing": None, "separato
 """The keys that may be read of any feature, and their values in a kind that lacks them."""
 
 
+class Built(Section):
+    """How a history is built from the log."""
+
+    affects = Affects.ENCODING
+
+    by: str
+    """[Build the history](logs.md#built-histories) from earlier rows with this column's value."""
+    where: str | None = None
+    """Take only the rows in which this label is positive, or this other column true or above 0."""
+
+
 class Feature(Section):
     """A job's feature is an instance of the subclass that its `kind` names."""
 
@@ -237,6 +248,8 @@ class Field:
     """For a sequence, the field whose table it uses."""
     beside: "Field | None" = None
     """The field that must be read first, because this one's items are aligned with its items."""
+    built: Built | None = None
+    """For a sequence that is built from the log, or that stands beside one."""
     has_rank: bool = False
     """Whether the model also gets its bucket's rank, as a number."""
     crosses: tuple["Field", ...] = ()

@@ -28,6 +28,7 @@ from ctrdist.stored.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from ctrdist.metrics.metric import Metric
+    from ctrdist.metrics.ranking import RankingMetric
 
 
 class Checkpoints(Section):
@@ -182,7 +183,10 @@ class Job(Section):
     @model_validator(mode="after")
     def _fits_the_objective(self) -> Self:
         first = self.all_tasks[0]
-        choices = [m.name for m in first.objective.metrics if m.higher_is_better is not None]
+        metrics = (*first.objective.metrics, *self.ranking_metrics)
+        choices = [metric.name for metric in metrics if metric.higher_is_better is not None]
+        if self.metric not in choices and first.objective.ranking_metrics(self.metric):
+            raise ValueError(f"validation.metric: {self.metric} needs data.group")
         if self.metric not in choices:
             raise ValueError(
                 f"validation.metric: a {first.kind} task has no {self.metric} to choose by; "
@@ -190,6 +194,21 @@ class Job(Section):
             )
         if not first.binary and (self.data.positive or self.data.keep_negatives < 1):
             raise ValueError(f"data.positive and data.keep_negatives don't apply to {first.kind}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_groups_and_times(self) -> Self:
+        loss = self.train.loss
+        if loss != "pointwise" and not self.data.group:
+            raise ValueError(f"train.loss: {loss} needs data.group: the column of the request")
+        if loss != "pointwise" and not any(task.binary for task in self.all_tasks):
+            raise ValueError(f"train.loss: {loss} is for clicks, and no task is binary")
+        built = [field.name for field in fields_of(self.features) if field.built]
+        if built and not self.data.time:
+            raise ValueError(
+                f"features: {built[0]!r} is built, which needs data.time: the column that orders "
+                "the events"
+            )
         return self
 
     @model_validator(mode="after")
@@ -220,6 +239,14 @@ class Job(Section):
     @property
     def deciding_metric(self) -> "Metric":
         return self.all_tasks[0].objective.metric(self.metric)
+
+    @property
+    def ranking_metrics(self) -> tuple["RankingMetric", ...]:
+        """Those that a job with groups has, for each task."""
+        if not self.data.group:
+            return ()
+        objective = self.all_tasks[0].objective
+        return objective.ranking_metrics(self.metric) or objective.ranking_metrics()
 
     @property
     def all_tasks(self) -> tuple[Task, ...]:

@@ -1,6 +1,6 @@
 """The sections that say how a model learns: `train`, `tables` and `validation`."""
 
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,7 +11,20 @@ from pydantic import (
     model_validator,
 )
 
+from ctrdist.config.parts import Parts
 from ctrdist.config.section import Affects, Place, Section
+
+if TYPE_CHECKING:
+    from ctrdist.objectives.grouped import GroupLoss
+
+LOSSES: Parts["GroupLoss"] = Parts(
+    "ctrdist.objectives",
+    {
+        "pointwise": "grouped:no_losses",
+        "pairwise": "pairwise:pairwise_losses",
+        "softmax": "softmax:softmax_losses",
+    },
+)
 
 Sharding = Literal[
     "auto", "table_wise", "row_wise", "column_wise", "table_row_wise", "table_column_wise"
@@ -26,6 +39,8 @@ class Train(Section):
     """Rows per step over all workers, up to 2²⁴. See [Defaults](defaults.md)."""
     epochs: Annotated[PositiveInt, Affects.EXECUTION] = 1
     """Passes over the training split. The [default](defaults.md) follows from the rows."""
+    loss: Annotated[str, LOSSES] = "pointwise"
+    """What is added to each row's own loss, over the rows of its [group](ranking.md#losses)."""
     seed: NonNegativeInt = 0
     """Seeds the initial weights, the reading order and dropout."""
     shuffle: bool = True
@@ -116,7 +131,7 @@ class Validation(Section):
     max_rows: PositiveInt | None = None
     """Validate on at most N rows during training. The final metrics use all rows."""
     metric: str | None = None
-    """What picks the best checkpoint: one of the first task's [metrics](models.md#metrics)."""
+    """What picks the best checkpoint: a first task's [metric](models.md#metrics), or `ndcg@10`."""
     tasks: Literal["all", "first"] = "all"
     """Which of [several tasks](models.md#several-tasks) have a say in the best checkpoint."""
     patience: Annotated[PositiveInt | None, Affects.EXECUTION] = None

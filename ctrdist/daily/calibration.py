@@ -8,11 +8,11 @@ from ctrdist.daily.handover import read_handover
 from ctrdist.daily.source import folder_of
 from ctrdist.errors import JobError
 from ctrdist.export.format import Calibration, read_manifest
-from ctrdist.features.sources import wanted_columns
 from ctrdist.formats.parse import parse
 from ctrdist.prepare.examples import read_examples
 from ctrdist.prepare.row_sample import RowSample, row_hashes
-from ctrdist.score.encoding import optional_columns
+from ctrdist.side.files import SideFolder
+from ctrdist.side.filling import scoring_columns
 from ctrdist.stored.chain import read_chain
 from ctrdist.suggest.reading import chunks_in
 
@@ -26,9 +26,11 @@ def check_not_trained_on(run: str, files: Sequence[str]) -> None:
     job = checkpoint.origin.job
     data = job.data.model_copy(update={"weight": None})
     encoder = checkpoint.encoder(job.model_copy(update={"data": data}))
-    wanted = wanted_columns(encoder, "test")
+    # A row's hash is of its own cells, so nothing is filled in from the side tables.
+    columns = scoring_columns(encoder, SideFolder(folder_of(checkpoint).side).specs(job))
+    wanted = [*(task.label for task in job.all_tasks), *encoder.columns]
     sample = RowSample()
-    for chunk in chunks_in(files, data, wanted, optional_columns(encoder)):
+    for chunk in chunks_in(files, data, wanted, columns.optional):
         examples = read_examples(parse(chunk, wanted, data.label), encoder)
         sample = sample.with_rows(row_hashes(encoder, examples)[examples.raw.good])
     if sample.is_among(handover.trained):

@@ -103,11 +103,12 @@ def _observations_of_rows(
 
 
 def _watched_fields(job: Job, old_job: Job) -> set[str]:
-    """Those that the earlier model scores with, and that this update does not drop."""
+    """Those that the earlier model scores with, and that this update does not drop. Built
+    histories are left out, as they fill up from day to day."""
     scored_with = {
         field.name
         for field in fields_of(old_job.features)
-        if not field.feature.dropped and not field.feature.train_only
+        if not field.feature.dropped and not field.feature.train_only and not field.built
     }
     return scored_with - {field.name for field in fields_of(job.features) if field.feature.dropped}
 

@@ -54,7 +54,7 @@ def of_new_model(job: Job, old: HeldOutResult, new: HeldOutResult) -> list[Findi
     for number, task in enumerate(job.all_tasks):
         before = by_task(old.metrics)[number]
         after = by_task(new.metrics)[number]
-        for name in task.objective.judged:
+        for name in (*task.objective.judged, *(m.name for m in job.ranking_metrics[:1])):
             if before.get(name) is None or after.get(name) is None:
                 continue
             metric = task.objective.metric(name)

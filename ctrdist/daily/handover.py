@@ -58,8 +58,9 @@ def held_out_files(run: str) -> list[storage.File]:
 
 
 def keep(job: Job, prepared: Prepared, earlier: Handover | None) -> None:
-    """Copies to the run folder what the next update needs, as prepared data may be deleted."""
+    """Copies to the run what export and the next update need, as prepared data may be deleted."""
     base = PreparedFolder(prepared.base)
+    storage.copy(base.side, job.folder.side)
     rare = growth.load_rare(base.uri)
     if rare:
         storage.copy(base.counts, job.folder.counts)

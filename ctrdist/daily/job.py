@@ -12,6 +12,7 @@ from ctrdist.daily.source import is_within, source_of
 from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.files import find_files
 from ctrdist.resume.settings import inherited_rules, without_rates
+from ctrdist.stored.run_folder import RunFolder
 from ctrdist.suggest.sizing import held_out_share, training_rows
 
 
@@ -31,7 +32,7 @@ def update_job(
     if begun and "fingerprints" in begun.job.legacy:  # it resumes under its first settings
         tree = merge(resolved_tree(begun.job), places)
         return check_job(_with_overrides(tree, overrides, old), new_run)
-    tree = merge(merge(resolved_tree(old), _fresh_keys(old, run, data)), places)
+    tree = merge(merge(resolved_tree(old), _fresh_keys(old, run, data, new_run)), places)
     # Rates that no one chose stay defaults, so that they can follow another batch size.
     unchosen = [name for name in source.defaulted if not begun or name in begun.defaulted]
     tree = without_rates(tree, unchosen)
@@ -46,7 +47,7 @@ def update_job(
     return changed(job, {"data.split.valid": held_out_share(training_rows(job))})
 
 
-def _fresh_keys(old: Job, run: str, data: Sequence[str]) -> Tree:
+def _fresh_keys(old: Job, run: str, data: Sequence[str], new_run: str) -> Tree:
     """Resets what served the earlier run's own rows, and would harm or fail a new day."""
     keys: Tree = {
         "data": {"valid": None},
@@ -62,7 +63,18 @@ def _fresh_keys(old: Job, run: str, data: Sequence[str]) -> Tree:
         keys["data"]["prepared_dir"] = None
     if old.data.test and not _keeps_test_files(old, run, data):
         keys["data"]["test"] = None
+    if old.data.join:
+        keys["data"]["join"] = {
+            key: [_in_new_run(place, old, new_run) for place in places]
+            for key, places in old.data.join.items()
+        }
     return keys
+
+
+def _in_new_run(place: str, old: Job, new_run: str) -> str:
+    """A side table that came as a frame lies in its run, and `carry_side_files` copies it."""
+    folder, _, name = place.rpartition("/")
+    return f"{RunFolder(new_run).rows}/{name}" if folder == old.folder.rows else place
 
 
 def _is_in_run(place: str, old: Job, run: str) -> bool:
@@ -103,5 +115,6 @@ def _with_overrides(tree: Tree, overrides: Sequence[str], old: Job) -> Tree:
             beside = feature.get("beside")
             # A trained history's layer can't get wider, so this one gets a layer of its own.
             if isinstance(beside, str) and beside in earlier:
-                feature |= {"beside": None, "max_length": earlier[beside].get("max_length")}
+                feature |= {key: earlier[beside].get(key) for key in ("max_length", "built")}
+                feature["beside"] = None
     return tree

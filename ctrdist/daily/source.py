@@ -14,6 +14,7 @@ from ctrdist.features.keyed import KeyedFeature
 from ctrdist.formats.files import find_files
 from ctrdist.prepare import growth
 from ctrdist.resume import compatibility, inputs
+from ctrdist.side.files import SideFolder
 from ctrdist.stored.chain import read_chain
 from ctrdist.stored.run_folder import RunFolder
 
@@ -44,7 +45,17 @@ def check_update(job: Job) -> None:
     # Each of these raises if the file that it reads is damaged.
     read_chain(run)
     held_out_files(run)
+    SideFolder(RunFolder(run).side).specs(source.origin.job)
     growth.check_rare(growth.load_rare(run) or ())
+
+
+def carry_side_files(job: Job) -> None:
+    """Copies the side tables that the earlier run got as frames, so that it may be deleted."""
+    places = (place for places in (job.data.join or {}).values() for place in places)
+    lacking = (place for place in places if not storage.exists(place))
+    names = {place.removeprefix(f"{job.folder.rows}/") for place in lacking}
+    if names:
+        storage.copy(folder_of(source_of(str(job.train.update_from))).rows, job.folder.rows, names)
 
 
 def earlier_of(job: Job, log: Logger) -> growth.Earlier:
@@ -60,7 +71,9 @@ def earlier_of(job: Job, log: Logger) -> growth.Earlier:
             f"Warning: {run} read other labels or weights, so its held-out rows are not trained on."
         )
         held_out = []
-    return growth.Earlier(source.encoder(old_job), rare or (), held_out)
+    return growth.Earlier(
+        source.encoder(old_job), rare or (), held_out, SideFolder(RunFolder(run).side)
+    )
 
 
 def start_again_if_mended(job: Job, log: Logger) -> None:

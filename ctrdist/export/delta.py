@@ -1,7 +1,8 @@
 """A delta: the head, and the rows in which a bundle's other arrays differ from an earlier one's.
 
 For each array NAME, a file of a delta holds `NAME/length`, the changed rows as `NAME/rows`, and
-their places as `NAME/gaps`, each counted from the one before.
+their places as `NAME/gaps`, each counted from the one before. For side tables and histories, see
+`side.changes`.
 """
 
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from ctrdist.errors import Damaged, JobError
 from ctrdist.export import format as stored
 from ctrdist.export.format import Arrays, BundleManifest, DeltaManifest
 from ctrdist.export.publish import publishing
-from ctrdist.export.read import mapped_files
+from ctrdist.export.read import as_arrays, mapped_files, side_tables
 from ctrdist.export.write import as_bundle, files_of, finish, manifest_of
 from ctrdist.features.vocabulary import VOCABULARY_PARTS, Vocabulary, tables_in
+from ctrdist.side.changes import SideChanges
 from ctrdist.stored.formats import DELTA
 from ctrdist.stored.seal import write_sealed
 
@@ -50,13 +52,15 @@ def write_delta(
         if calibrate:
             with as_bundle(checkpoint.uri, log, base.dtype) as whole:
                 manifest.calibration = calibrate(whole)
-        old = _counterparts(since, base, manifest)
+        old, side = _counterparts(since, base, manifest)
         files: stored.FileList = {}
         with publishing(target, stored.DELTA_MANIFEST) as draft:
             for name, tensors in files_of(checkpoint, manifest):
                 content = safetensors.torch.save(tensors)
                 manifest.files[name] = stored.content_signature(content)
-                if name != stored.HEAD:
+                if name in side.files:
+                    content = safetensors.numpy.save(side.changes(name, as_arrays(tensors)))
+                elif name != stored.HEAD:
                     new = _comparable(name, tensors)
                     content = safetensors.numpy.save(_changes(old.get(name, {}), new))
                 storage.write(f"{draft}/{name}", content)
@@ -83,13 +87,15 @@ def patch(bundle: str, delta: str, target: str) -> int:
             f"{delta} applies to another bundle than {bundle}: to the {manifest.bundle.dtype} one "
             f"that it was exported `--since`, of the run {manifest.base_name}"
         )
-    old = _counterparts(bundle, base, manifest.bundle)
+    old, side = _counterparts(bundle, base, manifest.bundle)
     with publishing(target) as draft:
         for name, tensors in mapped_files(delta, manifest.files, f"the delta {delta}").items():
             if name == stored.HEAD:
                 content = safetensors.torch.save(tensors)
+            elif name in side.files:
+                content = safetensors.numpy.save(side.patched(name, as_arrays(tensors)))
             else:
-                new = _patched(old.get(name, {}), _as_arrays(tensors))
+                new = _patched(old.get(name, {}), as_arrays(tensors))
                 content = safetensors.numpy.save(_as_fitted(new) if name == stored.ENCODER else new)
             if stored.content_signature(content) != manifest.bundle.files[name]:
                 raise Damaged(f"{delta} does not give the {name} that it was made from")
@@ -98,24 +104,21 @@ def patch(bundle: str, delta: str, target: str) -> int:
         return finish(draft, manifest.bundle, manifest.onnx or had_onnx)
 
 
-def _counterparts(uri: str, base: BundleManifest, new: BundleManifest) -> dict[str, Arrays]:
+def _counterparts(
+    uri: str, base: BundleManifest, new: BundleManifest
+) -> tuple[dict[str, Arrays], SideChanges]:
     """The base's arrays, by the name of the new bundle's file. Added tables renumber the files."""
     base_files = mapped_files(uri, base.files, f"the bundle {uri}")
     base_names = {stored.ENCODER: stored.ENCODER}
     for table, new_names in new.table_files.items():
         base_names |= zip(new_names, base.table_files.get(table, ()), strict=False)
-    return {
-        name: _comparable(name, base_files[base_name]) for name, base_name in base_names.items()
-    }
-
-
-def _as_arrays(tensors: dict[str, Tensor]) -> Arrays:
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+    arrays = {name: _comparable(name, base_files[old]) for name, old in base_names.items()}
+    return arrays, SideChanges(side_tables(base, base_files), new.side)
 
 
 def _comparable(file: str, tensors: dict[str, Tensor]) -> Arrays:
     """One new key shifts a sorted vocabulary, so it is compared as the key of each row."""
-    arrays = _as_arrays(tensors)
+    arrays = as_arrays(tensors)
     if file != stored.ENCODER:
         return arrays
     comparable = {

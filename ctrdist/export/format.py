@@ -1,4 +1,4 @@
-"""A bundle in storage: safetensors files of the head, the encoder and the tables."""
+"""A bundle in storage: safetensors files of the head, the encoder, the tables and side tables."""
 
 import hashlib
 import os
@@ -11,6 +11,8 @@ from ctrdist import storage
 from ctrdist.config.job import Job
 from ctrdist.errors import Damaged, JobError
 from ctrdist.features.shares import Shares
+from ctrdist.side.table import SideSpec
+from ctrdist.stored.baseline import Baseline
 from ctrdist.stored.formats import BUNDLE, DELTA
 from ctrdist.stored.seal import read_sealed
 
@@ -57,6 +59,9 @@ class BundleManifest(BaseModel):
     shares: dict[str, Shares]
     """Each field's missing and unseen values in the validation split."""
     calibration: Calibration | None = None
+    side: list[SideSpec]
+    """Its side tables and histories."""
+    baseline: Baseline | None
 
     @field_serializer("job")
     def _what_scoring_needs(self, job: Job) -> dict[str, Any]:
@@ -66,7 +71,7 @@ class BundleManifest(BaseModel):
         """
         sections = {"run_dir", "task", "data", "features", "tasks", "model", "legacy"}
         unused = {
-            "data": {"train", "valid", "test", "split", "prepared_dir"},
+            "data": {"train", "valid", "test", "split", "join", "prepared_dir"},
             "model": {"init_from"},
         }
         tree = job.model_dump(mode="json", include=sections, exclude=unused)
@@ -92,7 +97,7 @@ class DeltaManifest(BaseModel):
 
 
 def identity(manifest: BundleManifest) -> str:
-    """A hash of a bundle's weights and encoder."""
+    """A hash of a bundle's weights, encoder and side tables."""
     # Stored deltas hold this hash, which is of the `repr` of plain tuples.
     files = sorted((name, tuple(file)) for name, file in without_onnx(manifest.files).items())
     return hashlib.sha256(repr(files).encode()).hexdigest()

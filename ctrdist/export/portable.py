@@ -22,8 +22,8 @@ def model_files(path: str, opened: BundleManifest | None) -> dict[str, bytes]:
         return {name: storage.read(f"{path}/{name}") for name in [MANIFEST, *without_onnx(files)]}
     run = RunFolder(path)
     checkpoint_uri = use_outcome(path, lambda checkpoint: checkpoint.uri, discard)
-    uris = [file.uri for file in storage.find(checkpoint_uri)]
-    uris += [uri for uri in (run.result, run.profile) if storage.exists(uri)]
+    uris = [file.uri for file in (*storage.find(checkpoint_uri), *storage.find(run.side))]
+    uris += [uri for uri in (run.result, run.profile, run.baseline) if storage.exists(uri)]
     return {uri.removeprefix(f"{path}/"): storage.read(uri) for uri in uris}
 
 

@@ -17,6 +17,8 @@ from ctrdist.export import format as stored
 from ctrdist.features.encoder import Encoder
 from ctrdist.model.network import Network
 from ctrdist.model.pooling import StoredTable
+from ctrdist.side.files import file_names, table_of
+from ctrdist.side.table import SideTable
 
 Files = dict[str, dict[str, Tensor]]
 """The tensors of each file."""
@@ -28,6 +30,7 @@ class Bundle:
     encoder: Encoder
     network: Network
     tables: dict[str, StoredTable]
+    side: list[SideTable]
 
 
 def open_bundle(uri: str, verify: bool = True, shared: bool = False) -> Bundle:
@@ -78,8 +81,7 @@ def _mapped_from_cache(uri: str, manifest: stored.BundleManifest) -> Files:
 
 
 def _opened(manifest: stored.BundleManifest, files: Files) -> Bundle:
-    fitted = {name: tensor.numpy() for name, tensor in files[stored.ENCODER].items()}
-    encoder = Encoder(manifest.job, fitted)
+    encoder = Encoder(manifest.job, as_arrays(files[stored.ENCODER]))
     network = Network(manifest.job, encoder.layout).eval()
     network.load_state_dict(files[stored.HEAD])
     if manifest.calibration:
@@ -87,7 +89,18 @@ def _opened(manifest: stored.BundleManifest, files: Files) -> Bundle:
     tables: dict[str, StoredTable] = {
         table: [files[name] for name in names] for table, names in manifest.table_files.items()
     }
-    return Bundle(manifest, encoder, network, tables)
+    return Bundle(manifest, encoder, network, tables, side_tables(manifest, files))
+
+
+def side_tables(manifest: stored.BundleManifest, files: Files) -> list[SideTable]:
+    return [
+        SideTable(spec, [table_of(as_arrays(files[name])) for name in names])
+        for spec, names in zip(manifest.side, file_names(manifest.side), strict=True)
+    ]
+
+
+def as_arrays(tensors: dict[str, Tensor]) -> stored.Arrays:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def _mapped(path: str) -> dict[str, Tensor]:

@@ -19,7 +19,10 @@ from ctrdist.errors import Diverged, JobError, suggestion
 from ctrdist.export import format as bundle
 from ctrdist.export.publish import publishing
 from ctrdist.export.read import open_bundle
+from ctrdist.side.files import SideFolder, file_name
+from ctrdist.stored.baseline import Baseline
 from ctrdist.stored.formats import BUNDLE
+from ctrdist.stored.run_folder import RunFolder
 from ctrdist.stored.seal import write_sealed
 from ctrdist.tables.slices import Part
 
@@ -90,9 +93,16 @@ def manifest_of(run: str, checkpoint: Checkpoint, dtype: bundle.Dtype) -> bundle
         rows = checkpoint.tensors[Part.TABLES.tensor(name)].rows
         shard_rows = TABLE_FILE_BYTES // (4 * width)
         tables[name] = bundle.TableShape(rows=rows, width=width, shard_rows=shard_rows)
-    step = checkpoint.progress.step
+    folder = RunFolder.of_checkpoint(checkpoint.uri)
     return bundle.BundleManifest(
-        job=origin.job, step=step, dtype=dtype, tables=tables, files={}, shares=origin.shares
+        job=origin.job,
+        step=checkpoint.progress.step,
+        dtype=dtype,
+        tables=tables,
+        files={},
+        shares=origin.shares,
+        side=SideFolder(folder.side).specs(origin.job),
+        baseline=Baseline.read(folder.baseline),
     )
 
 
@@ -118,6 +128,11 @@ def files_of(
                 raise broken
             arrays = bundle.packed(block.numpy(), manifest.dtype).items()
             yield file, {key: torch.from_numpy(array) for key, array in arrays}
+    side = SideFolder(RunFolder.of_checkpoint(checkpoint.uri).side)
+    for number, spec in enumerate(manifest.side):
+        for part in range(len(spec.checksums)):
+            buffers = side.buffers(number, spec, part).items()
+            yield file_name(number, part), {key: torch.tensor(array) for key, array in buffers}
 
 
 def finish(draft: str, manifest: bundle.BundleManifest, onnx: bool) -> int:

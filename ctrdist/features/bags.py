@@ -35,9 +35,12 @@ def places_in_row(rows: np.ndarray) -> np.ndarray:
     return np.arange(len(rows)) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
-def as_lists(items: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
+def as_lists(
+    items: np.ndarray | pa.Array, lengths: np.ndarray, is_null: np.ndarray | None = None
+) -> pa.ListArray:
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, items)
+    mask = None if is_null is None else pa.array(is_null)
+    return pa.ListArray.from_arrays(offsets, items, mask=mask)
 
 
 def items_of(column: Cells, syntax: ListSyntax, known_ids: np.ndarray | None = None) -> Items:

@@ -96,6 +96,17 @@ def texts(cells: Cells) -> pa.Array:
     return pc.if_else(whole, integers, pa.array(values, from_pandas=True).cast(pa.string()))
 
 
+def any_texts(cells: Cells) -> pa.Array:
+    """Like `texts`, for values that are no ids, so that a float may be of any size."""
+    if types.is_floating(cells.array.type):
+        return pa.array(cells.array.to_numpy(False), from_pandas=True).cast(pa.string())
+    return texts(cells)
+
+
+def blanks_as_nulls(array: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(pc.ascii_trim_whitespace(array), ""), None, array)
+
+
 def keys(cells: Cells, missing: tuple[str, ...], respelled: bool) -> Keys:
     """If `respelled`, the keys are those of each id's usual spelling."""
     given = texts(cells)

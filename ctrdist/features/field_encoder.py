@@ -73,6 +73,11 @@ class FieldEncoder(Generic[Settings, Column]):
         other types. It turns such a value into text, and leaves any other as it is."""
         return None
 
+    def uniform(self, column: Cells) -> pa.Array:
+        """The cells in one type, whichever they came in, so that files and side tables can be
+        joined. They must read as before. A cell without a value is null."""
+        return cells.blanks_as_nulls(cells.any_texts(column))
+
     def marks(self, parsed: Column, ids: np.ndarray | None, chosen: np.ndarray) -> Marks:
         return parsed.marks(chosen)
 

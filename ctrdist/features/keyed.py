@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import PositiveInt, model_validator
 
 from ctrdist.config.features import DimKey, Feature, Field, HashSize, MissingKey, TrainOnlyKey
 from ctrdist.config.section import Affects
 from ctrdist.features import cells
+from ctrdist.features.bags import ListSyntax, as_lists, items_of
 from ctrdist.features.cells import Cells
 from ctrdist.features.field_encoder import FieldEncoder, Settings
 from ctrdist.features.hashing import hashed_ids
 from ctrdist.features.parsed import Keys, Marks
+from ctrdist.features.spelling import usual_spelling
 from ctrdist.features.vocabulary import UNSEEN, Vocabulary
+from ctrdist.formats.arrays import is_list
 
 
 class KeyedFeature(Feature):
@@ -73,6 +78,25 @@ class KeyEncoder(FieldEncoder[Settings, Keys]):
 
     def read_cells(self, column: Cells) -> Keys:
         return cells.keys(column, self.markers, self.field.respelled)
+
+    def uniform(self, column: Cells) -> pa.Array:
+        texts = cells.texts(column)
+        if self.field.respelled and column.array.type != pa.string():  # the type may matter to it
+            texts = usual_spelling(texts, column.array.type)
+        return cells.blanks_as_nulls(texts)
+
+    def uniform_lists(self, column: Cells, syntax: ListSyntax) -> pa.Array:
+        """`uniform` for a kind that holds lists. Empty text is null, but an empty list isn't."""
+        items = items_of(column, syntax)
+        lengths = np.bincount(items.rows, minlength=len(column.array))
+        is_null = column.array.is_null().to_numpy(False)
+        if not is_list(column.array.type):
+            is_null = cells.blanks_as_nulls(cells.texts(column)).is_null().to_numpy(False)
+        return as_lists(KeyEncoder.uniform(self, items), lengths, is_null)
+
+    def first_ids(self, column: Cells) -> pa.Array:
+        """The text of each cell's id, which a built history takes. Null if it is missing."""
+        return pc.if_else(self.read_cells(column).keys != 0, KeyEncoder.uniform(self, column), None)
 
     def marks(self, parsed: Keys, ids: np.ndarray | None, chosen: np.ndarray) -> Marks:
         marks = parsed.marks(chosen)

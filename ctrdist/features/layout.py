@@ -81,6 +81,8 @@ class Layout:
     """The column of each task's label."""
     added: tuple[str, ...] = ()
     """The fields that joined a trained model. They are the last of their kind."""
+    is_grouped: bool = False
+    """Whether a shard's record is a group of rows. See `prepare.grouped`."""
 
     @functools.cached_property
     def lookup_columns(self) -> tuple[LookupColumns, ...]:
@@ -201,6 +203,7 @@ def layout_of(
         vectors={f.name: lengths[f.name] if lengths else 1 for f in fields if f.is_vector},
         labels=label_columns(job),
         added=tuple(field.name for field in fields if field.feature.added),
+        is_grouped=bool(job.data.group),
     )
 
 

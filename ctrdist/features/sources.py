@@ -1,15 +1,60 @@
 """The sources of labelled rows, and the columns that a job reads from each."""
 
+from typing import NamedTuple
+
+from ctrdist.config.features import Field, fields_of
+from ctrdist.config.job import Job
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.layout import side_by_side
 
 CARRIED = "carried"
 """The source of the rows that the run before an update held out. They are all for training."""
 TRAINING_SOURCES = ("train", CARRIED)
 
 
+class BuiltHistory(NamedTuple):
+    by: str
+    where: str | None
+    fields: list[Field]
+    """Its first sequence, and then those beside it."""
+
+    @property
+    def max_length(self) -> int:
+        return self.fields[0].max_length or 0
+
+
+def built_histories(job: Job) -> list[BuiltHistory]:
+    """Without what an update has dropped."""
+    return [
+        BuiltHistory(first.built.by, first.built.where, [first, *(f for f in beside if f.column)])
+        for first, *beside in side_by_side(list(fields_of(job.features)))
+        if first.built and first.column
+    ]
+
+
+def is_joined(job: Job) -> bool:
+    """Whether a row depends on other rows, so that the log goes through `prepare.joining`."""
+    data = job.data
+    return bool(data.join or data.group or data.split.last_of or built_histories(job))
+
+
+def joining_columns(job: Job, source: str = "train") -> list[str]:
+    """The columns of the log by which its rows are ordered, joined and grouped."""
+    if not is_joined(job):
+        return []
+    data = job.data
+    columns = [data.time, data.group, *(data.join or ())]
+    for history in built_histories(job):
+        columns += [history.by, history.where]
+    if source == "train":
+        columns.append(data.split.last_of)
+    return list(dict.fromkeys(filter(None, columns)))
+
+
 def wanted_columns(encoder: Encoder, source: str) -> list[str]:
+    """Including those that side tables and built histories give."""
     data = encoder.job.data
-    extra = [data.weight]
+    extra = [data.weight, *joining_columns(encoder.job, source)]
     if source == "train":
         extra.append(data.split.column)
     labels = (task.label for task in encoder.job.all_tasks)

@@ -74,6 +74,21 @@ def with_uuids_as_text(values: pa.Array) -> pa.Array:
     return pc.replace_with_mask(values, chosen, spelled.cast(pa.binary()))
 
 
+def with_texts_as_bytes(array: pa.Array) -> pa.Array:
+    """Strings here may hold any bytes, which Python and DuckDB would refuse as text."""
+    return array.view(_replaced(array.type, pa.string(), pa.binary()))
+
+
+def with_bytes_as_texts(array: pa.Array) -> pa.Array:
+    return array.view(_replaced(array.type, pa.binary(), pa.string()))
+
+
+def _replaced(kind: pa.DataType, old: pa.DataType, new: pa.DataType) -> pa.DataType:
+    if types.is_list(kind):
+        return pa.list_(_replaced(kind.value_type, old, new))
+    return new if kind == old else kind
+
+
 def printable(texts: pa.Array) -> pa.Array:
     """Bytes or strings as valid UTF-8, with a backslash escape for each byte that is not."""
     content = texts.view(pa.binary())
@@ -118,3 +133,17 @@ def text_buffers(texts: pa.Array) -> TextBuffers:
     for array in arrays:
         array.flags.writeable = False  # else numba compiles each mix of read-only and writable
     return arrays
+
+
+def equal_cells(a: pa.Array, b: pa.Array) -> np.ndarray:
+    """A mask of where two arrays of one type agree. A null list equals an empty one."""
+    if not is_list(a.type):
+        both_missing = pc.and_(a.is_null(nan_is_null=True), b.is_null(nan_is_null=True))
+        return np.array(pc.or_(pc.equal(a, b).fill_null(False), both_missing))
+    (a_lengths, a_items), (b_lengths, b_items) = flattened(a), flattened(b)
+    equal = a_lengths == b_lengths
+    a_items = a_items.filter(equal.repeat(a_lengths))
+    b_items = b_items.filter(equal.repeat(b_lengths))
+    rows = np.flatnonzero(equal).repeat(a_lengths[equal])
+    equal[rows[~equal_cells(a_items, b_items)]] = False
+    return equal

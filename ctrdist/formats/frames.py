@@ -51,6 +51,12 @@ def column_names(rows: Rows) -> set[str]:
     return set(map(str, names)) if isinstance(names, Iterable) else set()
 
 
+def columns_among(rows: Rows, names: Sequence[str]) -> list[str]:
+    """Those of `names` that rows in memory have."""
+    present = set(map(fold, column_names(rows)))
+    return [name for name in names if fold(name) in present]
+
+
 def checked_for_scoring(rows: Rows, wanted: Sequence[str], optional: Collection[str]) -> Rows:
     """Each dict must have every column that is not `optional`. Dicts come back as columns."""
     records = _as_records(rows)

@@ -26,6 +26,7 @@ from ctrdist.launch.restarts import restarting
 from ctrdist.launch.stopping import stop_on_signal
 from ctrdist.launch.tracking import tracked
 from ctrdist.prepare.engine import THREADS, Engine, in_process
+from ctrdist.prepare.joining.parts import Shuffle, shuffle_here
 from ctrdist.prepare.preparation import Preparation
 from ctrdist.prepare.shards import Prepared
 from ctrdist.prepare.summary import describe
@@ -76,8 +77,8 @@ class Driver:
             return existing
         # On few cores, threads are faster than Ray's processes.
         on_ray = large and (self.on_cluster or cores() > THREADS)
-        with _engine(self.job.resources, on_ray) as engine:
-            prepared = restarting(self.job, self.log, lambda: preparation.run(engine))
+        with _engine(self.job.resources, on_ray) as (engine, shuffle):
+            prepared = restarting(self.job, self.log, lambda: preparation.run(engine, shuffle))
         if to_train:
             self.log(describe(prepared) + "\n")
         return prepared
@@ -90,7 +91,7 @@ class Driver:
         if needs_cpus:
             preflight.wait_for_a_cpu(self.log)
         sample: list[str] = []
-        for files in preparation.files.values():
+        for files in preparation.inputs.values():
             sample += [files[0].uri, files[-1].uri]
         preflight.check_nodes(self.job, sample, needs, self.log)
 
@@ -168,16 +169,17 @@ def _driving(job: Job, log: Logger, runs: int = 1) -> Iterator[Driver]:
 
 
 @contextlib.contextmanager
-def _engine(resources: Resources, on_ray: bool) -> Iterator[Engine]:
+def _engine(resources: Resources, on_ray: bool) -> Iterator[tuple[Engine, Shuffle]]:
     """If this starts Ray, it also stops it, so that a local worker has the cores to itself."""
     if not on_ray:
-        yield in_process
+        yield in_process, shuffle_here
         return
     from ctrdist.launch.on_ray.cluster import connected
+    from ctrdist.launch.on_ray.shuffle import shuffle_on_ray
     from ctrdist.launch.on_ray.spread import spread
 
     with connected(resources):
-        yield spread
+        yield spread, shuffle_on_ray
 
 
 def _caller_has_a_cluster() -> bool:

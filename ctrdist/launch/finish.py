@@ -12,6 +12,7 @@ from ctrdist.launch.gate import check_new_model
 from ctrdist.launch.start import restore
 from ctrdist.metrics.reports import Report
 from ctrdist.stored.chain import read_chain
+from ctrdist.train.baseline import measure_baseline
 from ctrdist.train.evidence import Evidence, evaluate, evidence_on
 from ctrdist.train.health import CHECKED_ROWS, Health
 from ctrdist.train.metrics_log import MetricsLog
@@ -48,6 +49,7 @@ def finish(
         if spec.update:
             check_new_model(spec, evidence["valid"], log)
         _warn_of_a_high_loss(evidence["valid"].metrics, log)
+    baseline = measure_baseline(spec, trainer)
     if not metrics_log:
         return
 
@@ -70,6 +72,7 @@ def finish(
     curves = {split: evidence[split].curves if split in evidence else None for split in _HELD_OUT}
     metrics_log.store()
     storage.remove(spec.job.folder.failure)
+    baseline.write(spec.job.folder.baseline)
     storage.write_json(spec.job.folder.curves, curves)
     storage.write_json(spec.job.folder.result, result)
 

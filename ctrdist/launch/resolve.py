@@ -9,7 +9,13 @@ from ctrdist.checkpoint.stored import Checkpoint, RunMetadata, committed
 from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.daily import chain, handover
-from ctrdist.daily.source import earlier_of, folder_of, source_of, start_again_if_mended
+from ctrdist.daily.source import (
+    carry_side_files,
+    earlier_of,
+    folder_of,
+    source_of,
+    start_again_if_mended,
+)
 from ctrdist.errors import JobError
 from ctrdist.features.layout import layout_of
 from ctrdist.launch import folder
@@ -30,6 +36,7 @@ def preparation_for(job: Job, log: Logger) -> Preparation:
     """A warm start reuses the earlier run's encoder. On a resume the run's own copy is used."""
     listed = inputs.recorded(job.run_dir) if job.checkpoint.same_files else None
     if job.train.update_from:
+        carry_side_files(job)
         return Preparation(job, listed=listed, earlier=earlier_of(job, log))
     if not job.train.warm_start:
         return Preparation(job, listed=listed)
@@ -60,7 +67,7 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
         compatibility.check_same_job(job, resumed)
     preparation = preparation_for(job, log)
     if resumed and not preparation.existing():
-        inputs.check_same_files(job, preparation.files)
+        inputs.check_same_files(job, preparation.inputs)
     if not resumed:
         for warning in history_leaks(job):
             log(f"Warning: {warning}")
@@ -78,7 +85,7 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
         shares=prepared.shares,
     )
     if resumed and not same_rows(origin, resumed.origin, prepared, log):
-        raise compatibility.other_rows(job, resumed, inputs.changed_files(job, preparation.files))
+        raise compatibility.other_rows(job, resumed, inputs.changed_files(job, preparation.inputs))
     if not resumed and job.model.init_from:
         use_outcome(
             job.model.init_from,
@@ -91,7 +98,7 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
     if not resumed:
         storage.remove(job.folder.failure)
     folder.write_job(job)
-    inputs.record(job, preparation.files)
+    inputs.record(job, preparation.inputs)
     if not resumed:
         handover.keep(job, prepared, _earlier_handover(job))
     if job.train.warm_start:

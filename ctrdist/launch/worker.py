@@ -97,6 +97,7 @@ def _trainer(spec: RunSpec, device: torch.device, node: str, gpu_bytes: int | No
         node=node,
         gpu_bytes=gpu_bytes,
         traffic=traffic,
+        epoch_steps=spec.origin.epoch_steps,
     )
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ctrdist.base.threads import ahead
 from ctrdist.features.layout import Layout, LookupColumns
 from ctrdist.loading.order import Order, Turn
+from ctrdist.prepare.grouped import unfolded
 from ctrdist.prepare.shards import read_row_groups
 
 ROUNDS_AT_ONCE = 2
@@ -32,6 +33,11 @@ class Batch(NamedTuple):
     labels: np.ndarray
     """[rows · tasks], row by row."""
     weights: np.ndarray | None
+    group_sizes: np.ndarray | None = None
+    """[groups], for a job with groups."""
+    history_rows: tuple[np.ndarray, ...] = ()
+    """With groups, [rows] for each history: the row that holds this row's, which has no ids if
+    that is another."""
 
 
 class BatchLookup(NamedTuple):
@@ -79,18 +85,24 @@ class _EncodedLookup(NamedTuple):
 
 
 def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int]) -> Iterator[Batch]:
-    """Cuts encoded rows into batches of `counts[i]` rows."""
+    """Cuts a shard's records, which are rows or groups, into batches of `counts[i]` of them."""
     if not table:
         yield from (_empty_batch(layout) for _ in counts)
         return
     columns = {name: _one_array(table[name]) for name in table.column_names}
+    sizes = None
+    history_rows: list[np.ndarray] = []
+    first_rows = np.arange(len(table) + 1)
+    if layout.is_grouped:
+        columns, sizes, history_rows = unfolded(columns, layout)
+        first_rows = np.cumulative_sum(sizes, include_initial=True)
     lookups = [_encoded_lookup(columns, names) for names in layout.lookup_columns]
     has_bags = any(lookup.offsets is not None for lookup in lookups)
-    numbers = dense_features(columns, layout, len(table))
+    numbers = dense_features(columns, layout, first_rows[-1])
     labels = np.stack([columns[name].to_numpy() for name in layout.labels], 1)
     weights = columns["weight"].to_numpy() if "weight" in columns else None
     for start, stop in itertools.pairwise(itertools.accumulate(counts, initial=0)):
-        rows = slice(start, stop)
+        rows = slice(int(first_rows[start]), int(first_rows[stop]))
         spans = [(lookup, lookup.span(rows)) for lookup in lookups]
         values = None
         if layout.valued:
@@ -102,6 +114,8 @@ def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int]) -> Itera
             numbers=numbers[rows].ravel(),
             labels=labels[rows].ravel(),
             weights=None if weights is None else weights[rows],
+            group_sizes=None if sizes is None else sizes[start:stop],
+            history_rows=tuple(holders[rows] - rows.start for holders in history_rows),
         )
 
 
@@ -155,6 +169,7 @@ def _empty_batch(layout: Layout) -> Batch:
         numbers=no_floats,
         labels=no_floats,
         weights=None,
+        group_sizes=np.zeros(0, np.int32) if layout.is_grouped else None,
     )
 
 
@@ -195,7 +210,7 @@ def read_ahead(reading: Reading) -> Iterator[Batch]:
 def read_turns(
     shards: Sequence[str], layout: Layout, turns: Iterable[Turn], share: int
 ) -> Iterator[Batch]:
-    """A worker's held-out batches, each of at most `share` rows.
+    """A worker's held-out batches, each of at most `share` records.
 
     All workers get the same number of batches, because every lookup is a collective.
     """

@@ -8,6 +8,8 @@ from its own window of the stream, shuffled. A worker fills the same positions o
 reads only the windows of its lanes.
 
 Nothing depends on what was read before, so the step number is enough to resume.
+
+With `data.group`, a shard's row is a whole group, and so is each row here.
 """
 
 import functools

@@ -12,6 +12,7 @@ from ctrdist.features.layout import Layout
 from ctrdist.loading import loops
 from ctrdist.loading.batch import ROUNDS_AT_ONCE, Batch, BatchLookup, Reading, by_lookup
 from ctrdist.loading.routes import RankRoutes, Route, key_of
+from ctrdist.objectives.grouped import Grouping
 
 Array = Any
 """A NumPy array in a reader, and a tensor once `train.feed` has copied it."""
@@ -47,6 +48,15 @@ class IdRequest(NamedTuple):
     """One after the other, from the bags' gradients to the distinct ids'."""
 
 
+class SharedHistory(NamedTuple):
+    """How the rows of groups share one history, whose ids only its first row has."""
+
+    holders: Array
+    """[rows]: the row that has this row's ids."""
+    positions: int
+    """How many there would be if each row had its own."""
+
+
 class RoutedBatch(NamedTuple):
     """A `Batch` whose ids have become a request for each route."""
 
@@ -58,6 +68,9 @@ class RoutedBatch(NamedTuple):
     weights: Array | None
     history_lengths: tuple[Array, ...]
     """[rows] for each history."""
+    grouping: Grouping | None = None
+    shared_histories: tuple[SharedHistory, ...] = ()
+    """With groups, one for each history."""
 
 
 class _ListedIds(NamedTuple):
@@ -84,13 +97,21 @@ def routed(batch: Batch, routes: RankRoutes) -> RoutedBatch:
     layout = routes.layout
     labels = batch.labels.reshape(-1, len(layout.labels))
     lookups = by_lookup(batch, layout)
+    history_lengths: list[Array] = [lookups[h.lookups[0]].lengths for h in layout.histories]
+    sharing = zip(batch.history_rows, history_lengths, strict=False)
     return RoutedBatch(
         tuple(_request(lookups, len(labels), route, routes) for route in routes.each),
         batch.numbers.reshape(len(labels), layout.dense_width),
         labels,
         batch.weights,
-        tuple(lookups[history.lookups[0]].lengths for history in layout.histories),
+        tuple(history_lengths),
+        None if batch.group_sizes is None else _grouping(batch.group_sizes.astype(np.int64)),
+        tuple(SharedHistory(holders, int(lengths[holders].sum())) for holders, lengths in sharing),
     )
+
+
+def _grouping(sizes: np.ndarray) -> Grouping:
+    return Grouping(firsts=(sizes.cumsum() - sizes).repeat(sizes), sizes=sizes.repeat(sizes))
 
 
 def _request(lookups: list[BatchLookup], rows: int, route: Route, routes: RankRoutes) -> IdRequest:

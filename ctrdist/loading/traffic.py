@@ -40,8 +40,11 @@ def traffic_of(reading: Reading) -> Traffic:
     order = reading.order
     full_steps = order.rows // order.batch_size
     first_steps = dataclasses.replace(reading, steps=range(min(max(full_steps, 1), _SAMPLED_STEPS)))
-    samples = [_distinct_ids(batch, reading.layout) for batch in first_steps.read(0)]
-    return Traffic(reading.layout, order.share(reading.world), samples)
+    layout, batches = reading.layout, first_steps.read(0)
+    rows = order.share(reading.world)
+    if layout.is_grouped:  # the order counts groups
+        rows = max(len(batch.labels) for batch in batches) // len(layout.labels)
+    return Traffic(layout, rows, [_distinct_ids(batch, layout) for batch in batches])
 
 
 def _distinct_ids(batch: Batch, layout: Layout) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,8 +13,10 @@ from torch import Tensor
 from ctrdist.config.job import Job
 from ctrdist.metrics import histogram
 from ctrdist.metrics.auc import delong_interval
+from ctrdist.metrics.groups import GroupMetrics, ranked_rows
 from ctrdist.metrics.metric import Metric, Scored, State, Undefined
 from ctrdist.metrics.pending import Pending
+from ctrdist.metrics.ranking import RankingMetric
 from ctrdist.metrics.reports import Report, joined_report
 
 if TYPE_CHECKING:
@@ -120,10 +122,13 @@ class TaskMetrics:
 
 
 class JobMetrics:
-    """The metrics of each task of a job."""
+    """The metrics of each task of a job, with any `ranking` metrics."""
 
-    def __init__(self, job: Job, device: torch.device | None = None) -> None:
+    def __init__(
+        self, job: Job, device: torch.device | None = None, ranking: Sequence[RankingMetric] = ()
+    ) -> None:
         self._job = job
+        self.of_groups = [GroupMetrics(ranking, device) for _ in job.all_tasks] if ranking else []
         self.pending = Pending(job, device)
         self._by_depth = [
             [TaskMetrics(task.objective, device) for _ in range(len(earlier) + 1)]
@@ -147,15 +152,33 @@ class JobMetrics:
                 labels_at_depth = torch.where(depths == depth, labels[:, task], math.nan)
                 metrics.add(logits[:, task], labels_at_depth, weights)
 
+    def add_groups(
+        self, logits: Tensor, labels: Tensor, weights: Tensor | None, groups: Tensor
+    ) -> None:
+        """For the ranking metrics. The rows are whole groups, as `ranked_rows` takes them."""
+        for task, metrics in enumerate(self.of_groups):
+            metrics.add(ranked_rows(logits[:, task], labels[:, task], weights, groups))
+
     def join_workers(self) -> None:
+        for of_groups in self.of_groups:
+            of_groups.join_workers()
         for parts, pending_sums in zip(self._by_depth, self.pending.sums, strict=True):
             for metrics in parts:
                 metrics.join_workers()
             if len(parts) > 1:
                 dist.all_reduce(pending_sums)
 
-    def report(self, of_task: Callable[[TaskMetrics], Report] = TaskMetrics.result) -> Report:
-        return joined_report(self._job, [of_task(metrics) for metrics in self.each])
+    def report(self, with_intervals: bool = False) -> Report:
+        reports = []
+        for task, metrics in enumerate(self.each):
+            report = metrics.result()
+            if with_intervals and metrics.objective.is_binary:
+                report["auc_interval"] = metrics.auc_interval()
+            reports.append(self.of_groups[task].added_to(report) if self.of_groups else report)
+        return joined_report(self._job, reports)
+
+    def curves(self) -> Report:
+        return joined_report(self._job, [metrics.curves() for metrics in self.each])
 
 
 def _weighted_sum(parts: list[TaskMetrics], factors: Tensor) -> TaskMetrics:

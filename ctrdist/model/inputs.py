@@ -13,7 +13,7 @@ from ctrdist.model import sequences
 from ctrdist.model.additions import Additions
 from ctrdist.model.fields import Fields, PaddedSequence, Shape
 from ctrdist.model.layers import glorot
-from ctrdist.model.positions import Positions
+from ctrdist.model.positions import Positions, Shared
 
 Groups = Mapping[str, Tensor]
 """[batch, lookups, ≥ width] for each group, and [positions, ≥ width] for a sequence's."""
@@ -101,7 +101,7 @@ class Inputs(nn.Module):
         self.plain = is_one_group and not (layout.vectors or self.additions.layers)
         """Whether the group `FIELDS` is all that the head gets, beside the numbers."""
 
-    def pool_histories(self, groups: Groups, positions: Sequence[Positions]) -> Pooled:
+    def pool_histories(self, groups: Groups, positions: Sequence[Positions | Shared]) -> Pooled:
         """`positions` has those of each history."""
         if not self.layout.histories:
             return Pooled(groups, {})
@@ -111,6 +111,13 @@ class Inputs(nn.Module):
         for history, layer, at in histories:
             dims = [self.lookups[i] for i in history.lookups]
             items = [groups[lookups[i].group] for i in history.lookups]
+            if isinstance(at, Shared) and isinstance(layer, sequences.Mean) and not self.pads:
+                for i, dim, rows in zip(history.lookups, dims, items, strict=True):
+                    means = sequences.mean(rows[:, : dim + self.weights], at.stored)
+                    pooled_groups[lookups[i].group] = means.index_select(0, at.holders)[:, None]
+                continue
+            if isinstance(at, Shared):  # each candidate attends to the history anew
+                items, at = at.copied(items)
             candidates = [single_rows[i] for i in history.targets]
             joined = layer(_beside(items, dims), _beside(candidates, dims), at).float()
             parts = zip(history.lookups, dims, items, joined.split(dims, 1), strict=True)

@@ -65,7 +65,9 @@ class Network(nn.Module):
 
         Outside training, logits are corrected for the down-sampling of negatives.
         """
-        pooled = self.inputs.pool_histories(vectors, positions)
+        return self.pooled_logits(dense_features, self.inputs.pool_histories(vectors, positions))
+
+    def pooled_logits(self, dense_features: Tensor, pooled: Pooled) -> Tensor:
         logits = self.joint(self.separate_logits(dense_features, pooled))
         if self.calibration is None:
             return logits

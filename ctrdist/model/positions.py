@@ -4,6 +4,8 @@ A history's embeddings are one [positions, width] tensor, row after row and olde
 move between that and [batch, width] only through these methods, so they run on either layout.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -39,6 +41,24 @@ class Jagged:
         places = self._rows * length + self.spread(self.lengths) - 1 - self.ages
         flat = x.new_zeros(len(self.lengths) * length, x.shape[1]).index_copy(0, places, x)
         return flat.unflatten(0, (-1, length))
+
+
+class Shared:
+    """Rows of a group share one history, and only the first of them has its positions."""
+
+    def __init__(self, stored: Jagged, holders: Tensor, count: int) -> None:
+        """`holders` is [rows]: the row that has this row's positions. With its own, they would
+        number `count`."""
+        self.stored = stored
+        self.holders = holders
+        self._count = count
+
+    def copied(self, stored: Sequence[Tensor]) -> tuple[list[Tensor], Jagged]:
+        """Each [stored positions, width] with a copy for every row, and the copies' positions."""
+        each = Jagged(self.stored.lengths[self.holders], self._count)
+        newest = self.stored.lengths.cumsum(0)[self.holders] - 1
+        sources = each.spread(newest) - each.ages
+        return [x.index_select(0, sources) for x in stored], each
 
 
 class Padded:

@@ -15,6 +15,7 @@ from ctrdist.config.tasks import OBJECTIVES, Task
 from ctrdist.features import cells
 from ctrdist.features.cells import Cells
 from ctrdist.metrics.metric import Metric
+from ctrdist.metrics.ranking import RankingMetric, metrics_with
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -88,7 +89,12 @@ class Objective:
     # Metrics
 
     def metric(self, name: str) -> Metric:
-        return next(metric for metric in self.metrics if metric.name == name)
+        metrics = (*self.metrics, *self.ranking_metrics(name))
+        return next(metric for metric in metrics if metric.name == name)
+
+    def ranking_metrics(self, name: str = "mrr") -> tuple[RankingMetric, ...]:
+        """Those for groups of rows, at the k of the one of this name. Empty for another name."""
+        return metrics_with(name)
 
     def broken_past(self, job: Job, label_deviation: Callable[[], float]) -> MetricLimit:
         """A model that does worse than this on its own training rows has diverged."""
@@ -99,6 +105,7 @@ class Objective:
         return math.inf
 
 
-def all_metrics() -> dict[str, Metric]:
-    """Those of every objective, by name."""
-    return {metric.name: metric for kind in OBJECTIVES.values() for metric in kind.metrics}
+def named_metric(name: str) -> Metric | None:
+    """That of any objective, or of a ranked list."""
+    of_rows = (metric for kind in OBJECTIVES.values() for metric in kind.metrics)
+    return next((m for m in (*of_rows, *metrics_with(name)) if m.name == name), None)

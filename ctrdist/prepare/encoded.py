@@ -1,6 +1,7 @@
 """The receipts of the second pass, and their sum."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -17,6 +18,8 @@ class WrittenShard(BaseModel):
     name: str
     """Its path within the folder."""
     rows: int
+    groups: int | None = None
+    """With `data.group`."""
     weight: float
     """The sum of its rows' weights."""
     labels: list[LabelSums]
@@ -52,6 +55,15 @@ def receipt_of(piece: EncodedPiece, statistics: PieceStatistics) -> Receipt:
     return piece.model_dump(mode="json") | statistics.model_dump(mode="json")
 
 
+class JoiningTotals(NamedTuple):
+    """What joining found in the raw files, as `PassTotals` has it."""
+
+    bad_rows: int
+    bad_lists: list[str]
+    absent: dict[str, str]
+    unmatched: dict[str, int]
+
+
 class PassTotals:
     """What the receipts of all pieces add up to."""
 
@@ -71,9 +83,19 @@ class PassTotals:
         self.bad_rows = sum(piece.bad for piece in self.pieces)
         self.rows_read = sum(piece.rows for piece in self.pieces)
         self.held_out = [name for piece in self.pieces for name in piece.held_out]
+        self.bad_lists = [piece.name for piece in self.pieces if piece.bad]
+        """The names under which bad rows are listed."""
+        self.unmatched: dict[str, int] = {}
         self.absent: dict[str, str] = {}
         for piece in reversed(self.pieces):  # so that the first file is the one that is named
             self.absent |= piece.absent
+
+    def add_joining(self, joining: JoiningTotals) -> None:
+        self.bad_rows += joining.bad_rows
+        self.rows_read += joining.bad_rows
+        self.bad_lists = joining.bad_lists + self.bad_lists
+        self.absent |= joining.absent
+        self.unmatched = joining.unmatched
 
     def add_base(self, base: PreparedManifest) -> None:
         """Adds the base folder's rows to the totals, but not to `pieces`."""

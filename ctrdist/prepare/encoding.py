@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -21,11 +21,13 @@ from ctrdist.prepare import held_out, shards
 from ctrdist.prepare.encoded import EncodedPiece, PieceStatistics, WrittenShard, receipt_of
 from ctrdist.prepare.examples import Examples
 from ctrdist.prepare.folder import PreparedFolder
+from ctrdist.prepare.grouped import folded
 from ctrdist.prepare.hiding import with_hidden_ids
 from ctrdist.prepare.labels import label_sums
 from ctrdist.prepare.manifest import StoredTally
-from ctrdist.prepare.passes import PieceName, Receipt, examples_in
+from ctrdist.prepare.passes import PieceName, Receipt, examples_in, source_of
 from ctrdist.prepare.profile import Profile
+from ctrdist.prepare.row_notes import notes_of
 from ctrdist.prepare.shards import BEFORE, BEFORE_VALID
 from ctrdist.prepare.splitting import chance_to_stay
 from ctrdist.prepare.tally import Tally
@@ -77,7 +79,9 @@ class _PieceWriter:
         """By split."""
         self._checksums: dict[str, Counter[str]] = defaultdict(Counter)
         """By split and column."""
-        self._held_out: list[pa.Table] = []
+        self._groups: dict[str, list[np.ndarray]] = defaultdict(list)
+        """By split: the number of each row's group."""
+        self._held_out: dict[str, list[pa.Table]] = defaultdict(list)
         self._bad_rows: list[BadRow] = []
         self._good_rows = 0
         self._negatives: set[tuple[str, int]] = set()
@@ -85,9 +89,12 @@ class _PieceWriter:
         self._profile = Profile()
 
     def add(self, examples: Examples, masks: _Masks) -> None:
-        is_held_out = self._held_out_mask(examples, masks)
-        if is_held_out.any():
-            self._held_out.append(held_out.chosen_rows(examples.raw, self._columns, is_held_out))
+        is_held_out = np.zeros_like(examples.raw.good)
+        for split, chosen in masks.items():
+            if self._name.source == "train" and split != "train" and chosen.any():
+                is_held_out |= chosen
+                rows = held_out.chosen_rows(examples.raw, self._columns, chosen)
+                self._held_out[split].append(rows)
         if self._name.source != CARRIED:
             self._profile.add_rows(self._encoder, examples, is_held_out, self._sample_size)
         self._add_to_splits(examples, _encoded(self._encoder, examples, masks.get("train")), masks)
@@ -100,9 +107,7 @@ class _PieceWriter:
         self._negatives.update(examples.negatives)
 
     def write(self, folder: PreparedFolder) -> Receipt:
-        if self._bad_rows:
-            lines = "".join(map(_bad_row_line, self._bad_rows))
-            storage.write(folder.bad_rows_of(self._piece.name), lines.encode())
+        write_bad_rows(folder, self._piece.name, self._bad_rows)
         written = []
         for split, parts in self._tables.items():
             table = pa.concat_tables(parts)
@@ -112,20 +117,13 @@ class _PieceWriter:
             name=self._piece.name,
             shards=written,
             held_out=held_out.write_rows(folder, self._piece.name, self._held_out),
-            absent=self._absent_columns(),
+            absent=absent_in(self._piece, self._columns),
             bad=len(self._bad_rows),
             rows=self._good_rows + len(self._bad_rows),
             negatives=sorted(self._negatives),
         )
         tally = StoredTally(**self._tally.stored())
         return receipt_of(piece, PieceStatistics(tally=tally, profile=self._profile))
-
-    def _held_out_mask(self, examples: Examples, masks: _Masks) -> np.ndarray:
-        """The rows that `data.split` takes out of the training files."""
-        no_rows = np.zeros_like(examples.raw.good)
-        if self._name.source != "train":
-            return no_rows
-        return masks.get("valid", no_rows) | masks.get("test", no_rows)
 
     def _masks_as_before(self, examples: Examples, masks: _Masks) -> _Masks:
         """The rows that the earlier model scores."""
@@ -142,9 +140,12 @@ class _PieceWriter:
             column: np.asarray(cast(Numbers, examples.values[field]).numbers, np.float32)
             for column, field in self._encoder.logarithms.items()
         }
+        notes = notes_of(examples.raw)
         for split, chosen in masks.items():
             table = encoded.table if chosen.all() else encoded.table.filter(chosen)
             self._tables[split].append(table)
+            if notes and self._encoder.layout.is_grouped:
+                self._groups[split].append(notes.groups[chosen])
             for column in table.column_names:
                 if column in unscaled:
                     checksum = _checksum_of_numbers(unscaled[column], chosen)
@@ -153,28 +154,25 @@ class _PieceWriter:
                 self._checksums[split][column] += checksum
             self._tally.add_rows(split, self._encoder, examples, encoded.ids, chosen)
 
-    def _absent_columns(self) -> dict[str, str]:
-        if self._name.source == CARRIED:  # carried rows lack the columns of added features
-            return {}
-        return {
-            column: chunk.uri
-            for chunk in reversed(self._piece.chunks)  # so that the first file is the one named
-            for column in absent_columns(chunk, self._columns)
-        }
-
     def _write_shard(self, folder: PreparedFolder, split: str, table: pa.Table) -> WrittenShard:
         # Carried rows share the split `train` with new rows, whose pieces have the same places.
         stem = str(self._name) if self._name.source == CARRIED else self._name.place
         name = f"{split}/{stem}.parquet"
-        shards.write_shard(f"{folder.uri}/{name}", table)
+        checksums = [self._checksums[split][column] for column in table.column_names]
+        records = table
+        if self._encoder.layout.is_grouped:
+            _, sizes = np.unique(np.concatenate(self._groups[split]), return_counts=True)
+            records = folded(table, sizes, self._encoder.layout)
+            checksums.append(zlib.crc32(sizes.tobytes()))
+        shards.write_shard(f"{folder.uri}/{name}", records)
         labels = [table[column].to_numpy() for column in self._encoder.layout.labels]
         has_weights = "weight" in table.column_names
         weights = table["weight"].to_numpy() if has_weights else np.ones(len(table))
-        checksums = [self._checksums[split][column] for column in table.column_names]
         return WrittenShard(
             split=split,
             name=name,
             rows=len(table),
+            groups=len(records) if self._encoder.layout.is_grouped else None,
             weight=float(weights.sum(dtype=float)),
             labels=label_sums(self._encoder.job, labels, weights),
             check=zlib.crc32(np.stack(labels).tobytes() + repr(checksums).encode()),
@@ -198,6 +196,19 @@ def _encoded(
     if examples.weights is not None:
         table = table.append_column("weight", [examples.weights])
     return _EncodedExamples(ids, table)
+
+
+def absent_in(piece: Piece, columns: Sequence[str]) -> dict[str, str]:
+    """For each column that some of its files lack, the first of those."""
+    if source_of(piece.name) == CARRIED:  # carried rows lack the columns of added features
+        return {}
+    chunks = reversed(piece.chunks)
+    return {column: chunk.uri for chunk in chunks for column in absent_columns(chunk, columns)}
+
+
+def write_bad_rows(folder: PreparedFolder, name: str, rows: Sequence[BadRow]) -> None:
+    if rows:
+        storage.write(folder.bad_rows_of(name), "".join(map(_bad_row_line, rows)).encode())
 
 
 def _bad_row_line(row: BadRow) -> str:

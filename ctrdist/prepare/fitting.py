@@ -16,7 +16,7 @@ from ctrdist.prepare import counting, growth
 from ctrdist.prepare.engine import Engine
 from ctrdist.prepare.growth import Earlier
 from ctrdist.prepare.hiding import hiding_chances
-from ctrdist.prepare.passes import Files, Receipt, examples_in, run_pass, source_of
+from ctrdist.prepare.passes import PieceGroup, Receipt, examples_in, run_pass, source_of
 
 _CHANGING = (*VOCABULARY_PARTS, GENERATIONS, "history/")
 """The parts of the fitted state that each update makes anew."""
@@ -34,7 +34,7 @@ class _Plan(NamedTuple):
 
 
 def fit_encoder(
-    job: Job, uri: str, files: Files, engine: Engine, earlier: Earlier | None
+    job: Job, uri: str, groups: Sequence[PieceGroup], engine: Engine, earlier: Earlier | None
 ) -> dict[str, np.ndarray] | None:
     """Returns an `Encoder`'s fitted state, or None if fitting is needed but there are no rows.
 
@@ -54,10 +54,10 @@ def fit_encoder(
     fitters = {name: fitter for name, fitter in offered.items() if fitter}
     if not (counted or fitters):
         return fitted
-    total_bytes = sum(file.size for source_files in files.values() for file in source_files)
+    total_bytes = sum(group.size for group in groups)
     plan = _Plan(list(counted), fitters, stride=1 + total_bytes // PIECE_BYTES, update=update)
     work = functools.partial(_count, encoder, uri, plan)
-    receipts = list(run_pass("counting", job, uri, files, work, engine))
+    receipts = list(run_pass("counting", uri, groups, work, engine))
     if not receipts:
         return None
     if counted:

@@ -31,6 +31,10 @@ class PreparedFolder:
         return f"{self.uri}/held_out"
 
     @property
+    def side(self) -> str:
+        return f"{self.uri}/side"
+
+    @property
     def bad_rows(self) -> str:
         return f"{self.uri}/bad_rows.jsonl"
 

@@ -17,6 +17,8 @@ from ctrdist.features.vocabulary import GENERATIONS, Vocabulary
 from ctrdist.prepare import counting
 from ctrdist.prepare.counting import Admission, Counts, Entries
 from ctrdist.prepare.engine import Engine
+from ctrdist.side.files import SideFolder
+from ctrdist.side.table import SideSpec
 from ctrdist.stored.formats import COUNTS
 
 
@@ -28,6 +30,12 @@ class Earlier:
     rare: Sequence[Counts]
     held_out: Sequence[storage.File] = ()
     """Raw rows that it did not train on."""
+    side: SideFolder | None = None
+    """With its histories."""
+
+    @property
+    def side_specs(self) -> list[SideSpec]:
+        return self.side.specs(self.encoder.job) if self.side else []
 
     @property
     def next_update(self) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from ctrdist.features.bags import places_in_row
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.vocabulary import UNSEEN, Vocabulary
-from ctrdist.prepare.draws import row_keys, uniform
+from ctrdist.prepare.draws import group_keys, uniform
 from ctrdist.prepare.examples import Examples
 
 HIDDEN = "history/hidden/"
@@ -40,7 +40,7 @@ def with_hidden_ids(
     encoder: Encoder, examples: Examples, ids: Mapping[str, np.ndarray], training: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Each field's `ids`, of which some in the `training` rows are now unseen."""
-    keys = row_keys(examples.raw, encoder.job.data.split.seed)
+    keys = group_keys(examples.raw, encoder.job)  # so that a group still shares what it did
     hidden = dict(ids)
     for field in encoder.fields:
         chances = encoder.fitted.get(f"{HIDDEN}{field.table}")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, with_config
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic takes no other
 
 from ctrdist.features.shares import Shares
@@ -55,7 +55,7 @@ class StoredTally(BaseModel):
 
 class SplitEntry(BaseModel):
     shards: dict[str, int]
-    """The row count of each shard, by its path within the folder, in the order of the input."""
+    """Each shard's number of records, by its path within the folder, in the order of the input."""
     checks: list[int] = []
     """A checksum of each shard."""
     rows: int
@@ -86,6 +86,8 @@ class PreparedManifest(JsonFile):
     bad_rows: int
     rows_read: int | None
     absent: dict[str, str]
+    unmatched: dict[str, int] = Field(default_factory=dict)
+    """By each side table's key: the number of events that it has no row for."""
 
     def shares_in(self, split: str) -> dict[str, Shares]:
         """Of each field that reads a column."""

@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from ctrdist import storage
 from ctrdist.base.console import progress_bar
+from ctrdist.config.data import Data
 from ctrdist.config.job import Job
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.sources import wanted_columns
@@ -33,7 +34,7 @@ Files = Mapping[str, Sequence[storage.File]]
 """The raw files, by their source: the key of `data` that names them, or `CARRIED`."""
 SLICE_BYTES = 2**19
 """How much of a bag's column is encoded at once. Each id takes about 90 bytes meanwhile."""
-_ADVICE = " (data.max_bad_share lets a job set bad rows aside)"
+BAD_ROW_ADVICE = " (data.max_bad_share lets a job set bad rows aside)"
 
 
 class PieceName(NamedTuple):
@@ -69,27 +70,67 @@ class FinishedPiece(BaseModel):
     """Whether it is the last piece of its group."""
 
 
-class _FileGroup(NamedTuple):
-    """Consecutive files, or a part of a large one, which are read from start to end."""
+class PieceGroup(Protocol):
+    """Consecutive pieces, which one task reads from start to end."""
+
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def number(self) -> int: ...
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+
+    def pieces(self, name: str) -> Iterator[Piece]: ...
+
+
+class FileGroup(NamedTuple):
+    """A `PieceGroup` of consecutive files, or of a part of a large one."""
 
     source: str
     number: int
     spans: list[Span]
+    data: Data
+    columns: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(span.file.size for span in self.spans if span.part == 0)
+
+    def pieces(self, name: str) -> Iterator[Piece]:
+        return pieces(name, self.spans, self.data, self.columns)
+
+
+def file_groups(
+    source: str, files: Sequence[storage.File], data: Data, columns: list[str]
+) -> list[PieceGroup]:
+    numbered = enumerate(group_files(files))
+    return [FileGroup(source, number, spans, data, columns) for number, spans in numbered]
+
+
+def raw_groups(job: Job, files: Files) -> list[PieceGroup]:
+    encoder = Encoder(job, {})
+    return [
+        group
+        for source in files
+        for group in file_groups(source, files[source], job.data, wanted_columns(encoder, source))
+    ]
 
 
 def run_pass(
-    name: str, job: Job, uri: str, files: Files, work: Callable[[Piece], Receipt], engine: Engine
+    name: str,
+    uri: str,
+    groups: Sequence[PieceGroup],
+    work: Callable[[Piece], Receipt],
+    engine: Engine,
 ) -> Iterator[Receipt]:
     """Runs `work` on each piece. Yields the receipts, which it keeps under `uri`, in any order."""
-    groups = [
-        _FileGroup(source, number, spans)
-        for source, source_files in files.items()
-        for number, spans in enumerate(group_files(source_files))
-    ]
     receipts = PreparedFolder(uri).receipts(name)
-    expand = functools.partial(_pieces_left, job, receipts)
+    expand = functools.partial(_pieces_left, receipts)
     work_once = functools.partial(_work_unless_done, work, receipts)
-    total = sum(file.size for source_files in files.values() for file in source_files)
+    total = sum(group.size for group in groups)
     with progress_bar(desc=name, total=total, unit="B", unit_scale=True, delay=2) as bar:
         for receipt in engine(groups, expand, work_once):
             bar.update(FinishedPiece.model_validate(receipt).file_bytes)
@@ -115,23 +156,22 @@ def examples_in(
         examples = read_examples(part, encoder)
         masks = split_rows(examples, job, source, Draws(draws.split[rows], draws.sampling[rows]))
         if not job.data.max_bad_share:
-            part.refuse_bad_rows(_ADVICE)
+            part.refuse_bad_rows(BAD_ROW_ADVICE)
         yield examples, masks
 
 
-def _pieces_left(job: Job, receipts: str, group: _FileGroup) -> Iterator[Piece]:
+def _pieces_left(receipts: str, group: PieceGroup) -> Iterator[Piece]:
     """Yields a group's pieces, finished ones without chunks. If all are finished, reads no file."""
     name = _group_name(group.source, group.number)
     finished = [file for file in storage.children(f"{receipts}/{name}") if file.startswith(name)]
     if _is_whole_group(receipts, group, finished):
         yield from (Piece(piece, (), 0) for piece in finished)
         return
-    columns = wanted_columns(Encoder(job, {}), group.source)
-    for piece in pieces(name, group.spans, job.data, columns):
+    for piece in group.pieces(name):
         yield dataclasses.replace(piece, chunks=()) if piece.name in finished else piece
 
 
-def _is_whole_group(receipts: str, group: _FileGroup, finished: list[str]) -> bool:
+def _is_whole_group(receipts: str, group: PieceGroup, finished: list[str]) -> bool:
     in_order = [str(PieceName(group.source, group.number, n)) for n in range(len(finished))]
     if not finished or finished != in_order:
         return False

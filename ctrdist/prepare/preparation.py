@@ -14,19 +14,22 @@ from ctrdist.config.keys import description
 from ctrdist.config.section import Affects
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.sources import CARRIED, TRAINING_SOURCES, wanted_columns
+from ctrdist.features.sources import CARRIED, TRAINING_SOURCES, is_joined, wanted_columns
 from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS
 from ctrdist.formats.files import PIECE_BYTES, find_files
 from ctrdist.prepare import shards
-from ctrdist.prepare.encoded import PassTotals, WrittenShard
+from ctrdist.prepare.encoded import JoiningTotals, PassTotals, WrittenShard
 from ctrdist.prepare.encoding import encode_piece
 from ctrdist.prepare.engine import Engine, in_process
 from ctrdist.prepare.fitting import fit_encoder
 from ctrdist.prepare.folder import PreparedFolder
 from ctrdist.prepare.growth import Earlier
+from ctrdist.prepare.joining.parts import Shuffle, shuffle_here
+from ctrdist.prepare.joining.plan import plan_of, side_key
+from ctrdist.prepare.joining.run import Joining
 from ctrdist.prepare.labels import label_moments
 from ctrdist.prepare.manifest import FieldSummary, PreparedManifest, SplitEntry, StoredTally
-from ctrdist.prepare.passes import Files, run_pass
+from ctrdist.prepare.passes import Files, PieceGroup, raw_groups, run_pass
 from ctrdist.prepare.row_sample import SAMPLE_SIZE
 from ctrdist.stored import old_fingerprints
 from ctrdist.stored.fingerprints import array_digests, fingerprint
@@ -58,7 +61,13 @@ class Preparation:
                 self.files[split] = (listed or {}).get(split) or find_files(patterns)
         if earlier and earlier.held_out:
             self.files[CARRIED] = earlier.held_out
+        self.side_files = {
+            side_key(key): (listed or {}).get(side_key(key)) or find_files(patterns)
+            for key, patterns in (job.data.join or {}).items()
+        }
         self._base_files = {name: files for name, files in self.files.items() if name != "test"}
+        if is_joined(job):  # the test rows' events may be in other rows' histories
+            self._base_files = self.files
         is_old_run = "fingerprints" in job.legacy
         self._versions = old_fingerprints.NAMINGS if is_old_run else (PREPARED.version,)
         self.uri = self._folder(self._versions[-1], self.files)
@@ -78,9 +87,15 @@ class Preparation:
         sources = set(self.files)
         if shards.read_manifest(self._base):
             sources -= set(self._base_files)
-        return sum(file.size for source in sources for file in self.files[source])
+        listed = [*(self.files[source] for source in sources), *self.side_files.values()]
+        return sum(file.size for files in listed for file in files)
 
-    def run(self, engine: Engine = in_process) -> shards.Prepared:
+    @property
+    def inputs(self) -> Files:
+        """The files of the log and of the side tables, by their key in `data`."""
+        return {**self.files, **self.side_files}
+
+    def run(self, engine: Engine = in_process, shuffle: Shuffle = shuffle_here) -> shards.Prepared:
         """Writes the base folder, and then that of the test rows, where they are not there yet."""
         while True:
             prepared = self.existing()
@@ -90,20 +105,29 @@ class Preparation:
             if base:
                 test_files = {"test": self.files["test"]}
                 self._check_columns(test_files)
-                self._encode(self.uri, test_files, base, engine)
+                self._encode(self.uri, raw_groups(self.job, test_files), engine, base=base)
+            elif is_joined(self.job):
+                plan = plan_of(self.job, self.files, self.side_files)
+                joining = Joining(plan, PreparedFolder(self.uri), engine, shuffle)
+                groups, totals = joining.run(self.files, self.earlier)
+                self._fit(groups, engine)
+                self._encode(self.uri, groups, engine, joining=totals)
             else:
                 self._check_columns(self.files)
-                self._fit(engine)
-                self._encode(self._base, self._base_files, None, engine)
+                groups = raw_groups(self.job, self._base_files)
+                self._fit(groups, engine)
+                self._encode(self._base, groups, engine)
 
     def _folder(self, version: int, files: Files) -> str:
         """Where that version of the format keeps these files' rows."""
         sources: list[Any] = [self.given.fingerprint if self.given else None]
         if self.earlier:
             sources += [self.earlier.encoder.fingerprint, self.earlier.rare]
+            sources += [spec.checksums for spec in self.earlier.side_specs]
         if version in old_fingerprints.NAMINGS:
             name = old_fingerprints.folder_name(version, self.job.model_dump(), files, sources)
         else:
+            files = {**files, **self.side_files}
             described = {
                 "keys": description(self.job, Affects.ENCODING | Affects.VOCABULARY | Affects.ROWS),
                 "tasks": list(self.job.tasks),
@@ -119,14 +143,14 @@ class Preparation:
                 columns = wanted_columns(Encoder(self.job, {}), source)
                 check_columns(source_files, self.job.data, columns)
 
-    def _fit(self, engine: Engine) -> None:
+    def _fit(self, groups: Sequence[PieceGroup], engine: Engine) -> None:
         if storage.exists(PreparedFolder(self._base).encoder):
             return
         if self.given:
             shards.save_fitted(self._base, self.given.fitted)
             return
-        files = {name: self.files[name] for name in TRAINING_SOURCES if name in self.files}
-        fitted = fit_encoder(self.job, self._base, files, engine, self.earlier)
+        training = [group for group in groups if group.source in TRAINING_SOURCES]
+        fitted = fit_encoder(self.job, self._base, training, engine, self.earlier)
         if fitted is None:
             raise self._no_rows("train")
         shards.save_fitted(self._base, fitted)
@@ -140,16 +164,24 @@ class Preparation:
         return Encoder(self.job, fixed | self.earlier.encoder.fitted)
 
     def _encode(
-        self, uri: str, files: Files, base: PreparedManifest | None, engine: Engine
+        self,
+        uri: str,
+        groups: Sequence[PieceGroup],
+        engine: Engine,
+        base: PreparedManifest | None = None,
+        joining: JoiningTotals | None = None,
     ) -> None:
-        """Writes these files' shards, and a manifest that adds them to those of `base`."""
+        """Writes these pieces' shards, and a manifest that adds them to those of `base`."""
+        files = {"test": self.files["test"]} if base else self._base_files
         folder = PreparedFolder(uri)
         encoder = Encoder(self.job, shards.load_fitted(self._base))
-        sample_sizes = {source: _sample_size(files[source]) for source in files}
+        sample_sizes = {source: _sample_size(groups, source) for source in files}
         earlier_encoder = self._as_before(encoder)
         work = functools.partial(encode_piece, encoder, earlier_encoder, folder, sample_sizes)
-        rows = PassTotals(files, run_pass("encoding", self.job, uri, files, work, engine))
+        rows = PassTotals(files, run_pass("encoding", uri, groups, work, engine))
         self._check_negatives(rows)
+        if joining:
+            rows.add_joining(joining)
         if base:
             rows.add_base(base)
         if rows.bad_rows:
@@ -171,6 +203,7 @@ class Preparation:
             bad_rows=rows.bad_rows,
             rows_read=rows.rows_read,
             absent=rows.absent,
+            unmatched=rows.unmatched,
         ).write(folder.manifest)
         storage.remove(folder.work)
 
@@ -206,7 +239,7 @@ class Preparation:
     def _split(self, name: str, written: Sequence[WrittenShard]) -> SplitEntry:
         moments = label_moments(self.job, name, [shard.labels for shard in written])
         return SplitEntry(
-            shards={shard.name: shard.rows for shard in written},
+            shards={shard.name: shard.groups or shard.rows for shard in written},
             checks=[shard.check for shard in written],
             rows=sum(shard.rows for shard in written),
             label_mean=moments.means[0],
@@ -237,7 +270,7 @@ class Preparation:
     def _list_bad_rows(
         self, folder: PreparedFolder, rows: PassTotals, base: PreparedManifest | None
     ) -> None:
-        parts = [folder.bad_rows_of(piece.name) for piece in rows.pieces if piece.bad]
+        parts = [folder.bad_rows_of(name) for name in rows.bad_lists]
         if base and base.bad_rows:
             parts.append(PreparedFolder(self._base).bad_rows)
         with storage.writing(folder.bad_rows) as file:
@@ -252,9 +285,9 @@ class Preparation:
             )
 
 
-def _sample_size(files: Sequence[storage.File]) -> int:
+def _sample_size(groups: Sequence[PieceGroup], source: str) -> int:
     """Each piece needs to keep only its part of the whole sample."""
-    pieces = 1 + sum(file.size for file in files) // PIECE_BYTES
+    pieces = 1 + sum(group.size for group in groups if group.source == source) // PIECE_BYTES
     return max(SAMPLE_SIZE // pieces, 64)
 
 

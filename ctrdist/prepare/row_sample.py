@@ -19,6 +19,7 @@ from ctrdist.features.encoder import Encoder
 from ctrdist.features.hashing import crossed_keys
 from ctrdist.features.parsed import float_bits
 from ctrdist.prepare.examples import Examples
+from ctrdist.prepare.row_notes import notes_of
 
 SAMPLE_SIZE = 2**14
 _LARGEST = 2**63 - 1
@@ -35,6 +36,9 @@ def row_hashes(encoder: Encoder, examples: Examples) -> np.ndarray:
 
     Fields that an update added are left out, so that earlier rows can still be recognised.
     """
+    notes = notes_of(examples.raw)
+    if notes:
+        return notes.hashes
     count = len(examples.raw.lines)
     total = np.zeros(count, np.int64)
     for number, labels in enumerate(examples.labels):

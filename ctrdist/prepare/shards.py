@@ -34,7 +34,7 @@ _Rows = TypeVar("_Rows", int, np.ndarray)
 @dataclass(frozen=True)
 class PreparedSplit:
     shards: dict[str, int]
-    """The row count of each shard, by URI, in the order of the input."""
+    """Each shard's number of records, which are rows or groups: by URI, in the input's order."""
     rows: int
     label_means: tuple[float, ...]
     """That of each task. None for a task with no label in a held-out split."""
@@ -44,6 +44,10 @@ class PreparedSplit:
     def label_mean(self) -> float:
         """That of the first task."""
         return self.label_means[0]
+
+    def records_of(self, rows: int) -> int:
+        """How many records hold so many rows, on average."""
+        return max(round(rows * sum(self.shards.values()) / self.rows), 1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Prepared:
     """The number of raw rows, including bad ones, if the manifest has it."""
     absent: dict[str, str]
     """For each column that some raw files lack, one of those files."""
+    unmatched: dict[str, int]
     shares: dict[str, Shares]
     """Each field's missing and unseen values in the validation split, or else in the new rows."""
     training_shares: dict[str, Shares]
@@ -127,6 +132,7 @@ def open_prepared(uri: str) -> Prepared | None:
         training_fingerprint=manifest.training_fingerprint,
         rows_read=manifest.rows_read,
         absent=manifest.absent,
+        unmatched=manifest.unmatched,
         shares=manifest.shares_in(most_like_new_rows),
         training_shares=manifest.shares_in("train"),
     )

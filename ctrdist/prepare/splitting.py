@@ -1,34 +1,18 @@
 """The split that each labelled row falls in."""
 
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 import numpy as np
 
-from ctrdist.config.data import seconds
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features import cells
-from ctrdist.features.cells import Cells, distinct_texts
+from ctrdist.features.cells import Cells
+from ctrdist.features.moments import NO_TIME, moments, unit_of
 from ctrdist.features.sources import CARRIED, TRAINING_SOURCES
 from ctrdist.prepare.draws import Draws
 from ctrdist.prepare.examples import Examples
-
-
-class _TimeUnit(NamedTuple):
-    name: str
-    low: float
-    high: float
-    per_second: int | None
-
-
-_UNITS = (
-    _TimeUnit("days written as numbers", 1990_01_01, 2100_01_01, None),
-    _TimeUnit("dates or Unix seconds", 6.3e8, 4.1e9, 1),
-    _TimeUnit("milliseconds", 6.3e11, 4.1e12, 10**3),
-    _TimeUnit("microseconds", 6.3e14, 4.1e15, 10**6),
-    _TimeUnit("nanoseconds", 6.3e17, 4.1e18, 10**9),
-)
+from ctrdist.prepare.row_notes import TEST, VALID, notes_of
 
 
 def chance_to_stay(labels: np.ndarray, keep_negatives: float) -> np.ndarray:
@@ -49,9 +33,15 @@ def split_rows(examples: Examples, job: Job, source: str, draws: Draws) -> dict[
         kept = draws.sampling < chance_to_stay(examples.labels[0], job.data.keep_negatives)
     if source == CARRIED:
         return {"train": kept & raw.good}
-    if split.column:
+    notes = notes_of(raw)
+    if notes:
+        held_out, test = notes.splits == VALID, notes.splits == TEST
+    elif split.last_of:  # it is decided once a user's rows are together
+        held_out = test = np.zeros_like(raw.good)
+    elif split.column:
         column = cells.cells(raw, split.column)
-        times = _times(column)
+        times = moments(column)
+        column.reject(~np.isfinite(times), NO_TIME)
         held_out = _from_on(times, "valid_from", split.valid_from, column)
         test = _from_on(times, "test_from", split.test_from, column)
     else:
@@ -65,21 +55,6 @@ def split_rows(examples: Examples, job: Job, source: str, draws: Draws) -> dict[
     }
 
 
-def _times(column: Cells) -> np.ndarray:
-    """Numbers as they are, and dates as Unix seconds."""
-
-    def meaning(text: str) -> float:
-        try:
-            return float(seconds(text.strip()))
-        except ValueError:
-            return np.nan
-
-    distinct, codes = distinct_texts(column)
-    moments = np.array([meaning(text) for text in distinct.to_pylist()], float)[codes]
-    column.reject(~np.isfinite(moments), "is not a time; use numbers or ISO 8601, as 2024-03-31")
-    return moments
-
-
 def _from_on(times: np.ndarray, key: str, start: float | None, column: Cells) -> np.ndarray:
     """Which times lie at or after `start`, the value of the split's `key`."""
     if start is None:
@@ -90,10 +65,10 @@ def _from_on(times: np.ndarray, key: str, start: float | None, column: Cells) ->
 
 def _check_same_unit(times: np.ndarray, key: str, start: float, column: Cells) -> None:
     """In another unit than the column, `start` would put every row on one side of the split."""
-    start_unit = _unit_of(start, start)
+    start_unit = unit_of(start, start)
     if start_unit is None or np.isnan(times).all():
         return
-    column_unit = _unit_of(np.nanmin(times), np.nanmax(times))
+    column_unit = unit_of(np.nanmin(times), np.nanmax(times))
     if column_unit is None or column_unit is start_unit:
         return
     example = column.raw.shown(column.column, int(np.nanargmin(times)))
@@ -109,8 +84,3 @@ def _check_same_unit(times: np.ndarray, key: str, start: float, column: Cells) -
     else:
         converted = int(f"{moment:%Y%m%d}")
     raise JobError(f"{message}for {moment:%Y-%m-%d %H:%M} UTC, set it to {converted}")
-
-
-def _unit_of(earliest: float, latest: float) -> _TimeUnit | None:
-    """The unit in which both are times of the years 1990 to 2100. None for other numbers."""
-    return next((unit for unit in _UNITS if unit.low <= earliest <= latest <= unit.high), None)

@@ -23,7 +23,14 @@ def describe(prepared: Prepared) -> str:
     lines = [f"Prepared data: {prepared.uri}"]
     for name, split in prepared.splits.items():
         if name not in AS_BEFORE:
-            lines.append(f"  {name:<5} {split.rows:>14,} rows, {_labels(prepared, split)}")
+            records = sum(split.shards.values())
+            groups = f" in {records:,} groups" if records < split.rows else ""
+            lines.append(f"  {name:<5} {split.rows:>14,} rows{groups}, {_labels(prepared, split)}")
+    for key, count in prepared.unmatched.items():
+        if count:
+            lines.append(
+                f"  {count:,} rows have no row in data.join.{key}; its columns are missing"
+            )
     if prepared.bad_rows:
         file = PreparedFolder(prepared.uri).bad_rows
         lines.append(f"  {prepared.bad_rows:,} bad rows are listed in {file}")

@@ -7,7 +7,7 @@ from ctrdist import storage
 from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
-from ctrdist.features.sources import wanted_columns
+from ctrdist.features.sources import CARRIED, wanted_columns
 from ctrdist.formats.files import Span
 from ctrdist.prepare.passes import Files
 from ctrdist.resume.compatibility import way_out
@@ -15,15 +15,15 @@ from ctrdist.stored.formats import INPUTS
 from ctrdist.stored.run_folder import RunFolder
 from ctrdist.suggest.reading import chunks
 
-_SPLITS = ("train", "valid")
+_UNRECORDED = ("test", CARRIED)
 """`data.test` may change from one start to the next."""
 
 
 def record(job: Job, files: Files) -> None:
     listed = {
         split: [dataclasses.astuple(file) for file in files[split]]
-        for split in _SPLITS
-        if split in files
+        for split in files
+        if split not in _UNRECORDED
     }
     INPUTS.write(job.folder.inputs, {"files": listed})
 
@@ -42,7 +42,9 @@ def check_same_files(job: Job, now: Files) -> None:
         old = set(before)
         new = set(now.get(split, ()))
         if old < new:
-            added = [file for file in now[split] if file not in old and _has_rows(job, file)]
+            added = [file for file in now[split] if file not in old]
+            if split in job.data.splits:
+                added = [file for file in added if _has_rows(job, file)]
             if added:
                 raise _refusal(job, f"data.{split} has gained {named(added)}")
         elif new and new < old:
@@ -53,7 +55,8 @@ def check_same_files(job: Job, now: Files) -> None:
 def changed_files(job: Job, now: Files) -> str:
     """Names the files that are new or changed, if the run has a record."""
     old = {file for files in recorded(job.run_dir).values() for file in files}
-    changed = [file for split in _SPLITS for file in now.get(split, ()) if file not in old]
+    listed = (files for split, files in now.items() if split not in _UNRECORDED)
+    changed = [file for files in listed for file in files if file not in old]
     return f"{named(changed)} changed, or came new" if old and changed else ""
 
 

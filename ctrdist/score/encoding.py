@@ -28,13 +28,6 @@ class EncodedRows(NamedTuple):
     """Named as in `Layout`. A column of one row holds for all the rows."""
 
 
-def optional_columns(encoder: Encoder) -> frozenset[str]:
-    """The columns that only added features read. A client of the earlier model lacks them."""
-    earlier = [field for field in encoder.served_fields if not field.feature.added]
-    needed = {column for field in earlier for column in field.raw_columns}
-    return frozenset(encoder.columns) - needed
-
-
 class SplitEncoder:
     """Splits some fields into those that read only `shared` columns, and those of the rows."""
 

@@ -1,6 +1,7 @@
 """Scores from a bundle, for raw rows."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -31,8 +32,10 @@ from ctrdist.model.pooling import table_rows
 from ctrdist.model.positions import Positions
 from ctrdist.score.blocks import BlockReader, NetworkInputs
 from ctrdist.score.drift import Drift
-from ctrdist.score.encoding import EncodedRows, SplitEncoder, optional_columns
+from ctrdist.score.encoding import EncodedRows, SplitEncoder
+from ctrdist.score.explaining import Explainer, Explanation
 from ctrdist.score.requests import RequestReader
+from ctrdist.side.filling import Filler, scoring_columns
 from ctrdist.suggest.reading import chunks_to_score
 
 _ONEDNN_ROWS = 64
@@ -70,7 +73,8 @@ class Predictor:
         self._bundle = bundle
         self._blocks = BlockReader(bundle)
         self._python_rows = PythonRows(self.encoder)
-        self._optional = optional_columns(self.encoder)
+        self.columns = scoring_columns(self.encoder, self.manifest.side)
+        self.filler = Filler(self.encoder, bundle.side)
         self.drift = Drift(self.manifest.shares)
         """Counts the missing and unseen values in all rows that this predictor has encoded."""
 
@@ -88,13 +92,20 @@ class Predictor:
         self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
     ) -> Iterator[Tensor]:
         """`predict`'s work, as [rows, tasks] for each block of rows. A caller may stop early."""
-        if shared is None:
-            shared = {}
-        if not isinstance(shared, Mapping):
-            raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
-        rows, shared = self._python_rows.written(rows), self._python_rows.written(shared)
         for inputs in self._inputs(rows, shared, drift or self.drift):
             yield self._forward(*inputs)
+
+    def explain(
+        self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
+    ) -> Explanation:
+        """Each field's part of each row's logit, and the `(baseline)` that they add to.
+
+        It is a dict of arrays, and with `tasks` a dict of such dicts.
+        """
+        return self._explainer.explain(self._inputs(rows, shared, drift or self.drift))
+
+    def explain_encoded(self, encoded: pa.Table) -> Explanation:
+        return self._explainer.explain(self._table_inputs(encoded))
 
     def joined_scores(self, block_logits: Iterable[Tensor]) -> Scores:
         return self._scores(self._joined(block_logits), _numbered)
@@ -123,6 +134,13 @@ class Predictor:
 
     def encode(self, rows: Rows) -> pa.Table:
         return pa.concat_tables(self._encoded(self._python_rows.written(rows), self.drift))
+
+    def encode_raw(self, raw: Raw, drift: Drift) -> pa.Table:
+        """Fills in `raw`'s gaps from the side tables and histories, and refuses any bad row."""
+        self.filler.fill(raw)
+        values = self.encoder.read(raw)
+        raw.refuse_bad_rows()
+        return self.encoded(raw, values, drift)
 
     def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
         """Encodes parsed rows, and counts their missing and unseen values in `drift`."""
@@ -156,9 +174,14 @@ class Predictor:
             raise JobError("this model has first-order weights only, and no vectors")
 
     def _inputs(
-        self, rows: Rows, shared: Mapping[str, Any], drift: Drift
+        self, rows: Rows, shared: Mapping[str, Any] | None, drift: Drift
     ) -> Iterator[NetworkInputs]:
-        if isinstance(rows, dict | list):
+        if shared is None:
+            shared = {}
+        if not isinstance(shared, Mapping):
+            raise JobError(f"`shared` must be a dict, but is of the type {type(shared).__name__}")
+        rows, shared = self._python_rows.written(rows), self._python_rows.written(shared)
+        if isinstance(rows, dict | list) and not self.filler.tables:
             with contextlib.suppress(Unusual):
                 return self._requests.read(rows, shared, drift)
         if shared:
@@ -177,24 +200,36 @@ class Predictor:
     ) -> Iterator[EncodedRows]:
         if paths_in(rows):
             raise JobError("`shared` goes with rows in memory, not with files")
-        columns = self.encoder.columns
+        columns, optional = self.columns
         shared = cells_of(shared, columns, optional=set(columns), place="`shared`")
         in_rows = set(map(fold, column_names(rows)))
         twice = [name for name in shared if fold(name) in in_rows]
         if twice:
             raise JobError(f"the column {twice[0]!r} is both in `shared` and in the rows")
+        shared_row = None
+        if shared and self.filler.tables:
+            (chunk,) = chunks_to_score([shared], self.job.data, list(shared))
+            shared_row = parse(dataclasses.replace(chunk, uri="`shared`"), list(shared), "")
+            row_columns = [name for name in columns if fold(name) in in_rows]
+            shared = {**shared, **self.filler.shared_values(shared_row, row_columns)}
         encoder = SplitEncoder(self.encoder, self.encoder.served_fields, shared)
         if not encoder.row_columns:
             raise JobError("`shared` has every column that the model reads; leave one to the rows")
-        chunks = chunks_to_score(rows, self.job.data, encoder.row_columns, self._optional)
+        wanted = [name for name in columns if name not in shared]
+        chunks = chunks_to_score(rows, self.job.data, wanted, optional)
+        if self.filler.tables:
+            chunks = (self._filled(chunk, wanted, shared_row) for chunk in chunks)
         return encoder.encode(chunks, drift)
 
+    def _filled(self, chunk: Chunk, wanted: list[str], shared_row: Raw | None) -> Chunk:
+        raw = parse(chunk, wanted, "")
+        self.filler.fill(raw, shared_row)
+        raw.refuse_bad_rows()
+        return dataclasses.replace(chunk, content=pa.table(raw.columns))
+
     def _encoded(self, rows: Rows, drift: Drift) -> Iterator[pa.Table]:
-        for chunk in chunks_to_score(rows, self.job.data, self.encoder.columns, self._optional):
-            raw = parse(chunk, self.encoder.columns, self.job.data.label)
-            values = self.encoder.read(raw)
-            raw.refuse_bad_rows()
-            yield self.encoded(raw, values, drift)
+        for chunk in chunks_to_score(rows, self.job.data, *self.columns):
+            yield self.encode_raw(parse(chunk, self.columns.wanted, self.job.data.label), drift)
 
     def _scores(self, logits: Tensor, place: Callable[[int], str]) -> Scores:
         scores = np.ascontiguousarray(self.network.scores(logits).numpy().T)
@@ -214,6 +249,10 @@ class Predictor:
         linear_mode = _OneDNN() if dense.shape[0] >= _ONEDNN_ROWS else contextlib.nullcontext()
         with torch.inference_mode(), linear_mode:
             return self.network(dense, groups, positions)
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._bundle)
 
     @functools.cached_property
     def _requests(self) -> RequestReader:

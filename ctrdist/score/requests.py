@@ -18,7 +18,8 @@ from ctrdist.loading.batch import fill_dense
 from ctrdist.model.pooling import StoredTable
 from ctrdist.score.blocks import Block, BlockReader, NetworkInputs
 from ctrdist.score.drift import Drift
-from ctrdist.score.encoding import EncodedRows, SplitEncoder, optional_columns
+from ctrdist.score.encoding import EncodedRows, SplitEncoder
+from ctrdist.side.filling import scoring_columns
 from ctrdist.suggest.reading import chunks_to_score
 
 MAX_ROWS = 2048
@@ -56,7 +57,7 @@ class RequestReader:
         self._stacked = StackedEncoder(bundle.encoder)
         self._blocks = BlockReader(bundle)
         self._columns = set(bundle.encoder.columns)
-        self._optional = optional_columns(bundle.encoder)
+        self._optional = scoring_columns(bundle.encoder, ()).optional
         self._folded = set(map(fold, self._columns))
         self._unshared_others = SplitEncoder(bundle.encoder, self._stacked.others, {})
         self._single_ids_of_others = [

@@ -25,8 +25,8 @@ from ctrdist.formats.files import Chunk, Piece, Span, find_files, format_of, gro
 from ctrdist.formats.parse import Raw, parse
 from ctrdist.prepare.engine import Engine
 from ctrdist.score.drift import Drift
-from ctrdist.score.encoding import optional_columns
 from ctrdist.score.predictor import Predictor
+from ctrdist.side.filling import scoring_columns
 from ctrdist.storage import outputs
 from ctrdist.suggest.reading import check_columns, chunks_of, pieces
 
@@ -45,9 +45,9 @@ class Scoring:
         self.keep = list(dict.fromkeys(keep))
         outputs.check_file(out, self.files, "a file of scores", _holds_scores)
         self.data = self.manifest.job.data.for_scoring()
-        encoder = Encoder(self.manifest.job, {})
-        self.wanted = list(dict.fromkeys([*encoder.columns, *keep]))
-        optional = optional_columns(encoder).difference(keep)
+        columns = scoring_columns(Encoder(self.manifest.job, {}), self.manifest.side)
+        self.wanted = list(dict.fromkeys([*columns.wanted, *keep]))
+        optional = columns.optional.difference(keep)
         check_columns(self.files, self.data, [name for name in self.wanted if name not in optional])
         self.drift = Drift(self.manifest.shares)
 
@@ -87,9 +87,10 @@ class Scoring:
 
     def _encode(self, predictor: Predictor, drift: Drift, chunk: Chunk) -> tuple[Raw, pa.Table]:
         raw = parse(chunk, self.wanted, self.data.label)
-        values = predictor.encoder.read(raw)
-        raw.refuse_bad_rows()
-        return raw, predictor.encoded(raw, values, drift)
+        as_given = {name: raw.columns[name] for name in self.keep}
+        encoded = predictor.encode_raw(raw, drift)
+        raw.columns |= as_given
+        return raw, encoded
 
     def _scored(self, predictor: Predictor, raw: Raw, encoded: pa.Table) -> pa.Table:
         scores = predictor.scores(encoded, raw.place)

@@ -31,6 +31,9 @@ class Limits:
     """When there is no room, an upload that has taken longer gives way to the others."""
     large_bytes: int = 2**20
     """Larger bodies have a queue and threads of their own."""
+    tiny_bytes: int = 2**12
+    """Bodies of up to this size that wait together are scored together."""
+    batch_requests: int = 64
     queue_length: int = 256
     queue_bytes: int = 2 * MAX_BYTES
     """The bodies that wait in one queue, or are being scored from it."""

@@ -83,5 +83,5 @@ class LiveBundle:
 
     def _open_model(self) -> ServedModel:
         predictor = Predictor(open_copy(storage.real(self.uri)))
-        predictor.predict([dict.fromkeys(predictor.encoder.columns)], drift=Drift({}))
+        predictor.predict([dict.fromkeys(predictor.columns.wanted)], drift=Drift({}))
         return ServedModel(predictor, bundle_id(predictor.manifest))

@@ -1,13 +1,12 @@
 """The bodies of requests and responses: `/score`, and the Open Inference Protocol over HTTP."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect
 
 from ctrdist.base.process import collector_paused
 from ctrdist.errors import JobError, suggestion
@@ -26,18 +25,24 @@ _parsing = threading.Lock()
 Body = TypeVar("Body", bound=BaseModel)
 
 
-class Call(NamedTuple):
-    model: ServedModel
-    body: bytes
-    abandoned: threading.Event
-    """Set once nobody waits for the answer."""
-
-
 class Answer(NamedTuple):
-    rows: int
     content: dict[str, Any]
     binary: bytes = b""
     """Any tensors that follow the JSON."""
+
+
+OutputScores = dict[str, np.ndarray]
+"""By the name of each output."""
+
+
+class Call(NamedTuple):
+    """A parsed request."""
+
+    rows: list[dict[str, Any]] | dict[str, list[Any]]
+    shared: dict[str, Any] | None
+    size: int
+    """Its number of rows."""
+    answer: Callable[[OutputScores], Answer]
 
 
 class _Columns(NamedTuple):
@@ -66,39 +71,46 @@ class _InferRequest(Parameterized):
     outputs: Annotated[list[_Output], Field(max_length=_MAX_TENSORS, fail_fast=True)] | None = None
 
 
-def score(call: Call) -> Answer:
-    content = _json_object(call.body)
+def score(model: ServedModel, body: bytes) -> Call:
+    content = _json_object(body)
     for key in content:
         if key not in _ScoreRequest.model_fields:
             raise JobError(f"the body may have `rows` and `shared`, but has the key {key!r}")
     if isinstance(content.get("rows"), list):
         _check_rows(len(content["rows"]))
     request = _validated(_ScoreRequest, content)
-    by_output = _scores(call, request.rows, request.shared)
-    lists = [scores.tolist() for scores in by_output.values()]
-    tasks = call.model.predictor.job.tasks
-    scores = dict(zip(tasks, lists, strict=True)) if tasks else lists[0]
-    return Answer(len(request.rows), {"scores": scores, "bundle": call.model.bundle_id})
+
+    def answer(by_output: OutputScores) -> Answer:
+        lists = [scores.tolist() for scores in by_output.values()]
+        tasks = model.predictor.job.tasks
+        scores = dict(zip(tasks, lists, strict=True)) if tasks else lists[0]
+        return Answer({"scores": scores, "bundle": model.bundle_id})
+
+    return Call(request.rows, request.shared, len(request.rows), answer)
 
 
-def infer(call: Call, name: str, json_length: str | None) -> Answer:
+def infer(model: ServedModel, body: bytes, name: str, json_length: str | None) -> Call:
     """Any binary tensors follow the first `json_length` bytes. An input of one row is shared."""
-    json_bytes = _json_bytes(json_length, len(call.body))
-    request = _validated(_InferRequest, _json_object(call.body[:json_bytes]))
+    json_bytes = _json_bytes(json_length, len(body))
+    request = _validated(_InferRequest, _json_object(body[:json_bytes]))
     count = max((tensor.rows for tensor in request.inputs if tensor.rows != 1), default=1)
     _check_rows(count)
-    binary = memoryview(call.body)[json_bytes:]
-    columns = _columns(request.inputs, binary, count, call.model.predictor.encoder.columns)
-    outputs = _outputs(request, _scores(call, columns.rows, columns.shared))
-    content: dict[str, Any] = {
-        "model_name": name,
-        "model_version": "1",
-        "outputs": outputs.descriptions,
-    }
-    if request.id:
-        content["id"] = request.id
-    content["parameters"] = {"bundle": call.model.bundle_id}
-    return Answer(count, content, outputs.binary)
+    binary = memoryview(body)[json_bytes:]
+    columns = _columns(request.inputs, binary, count, model.predictor.columns.wanted)
+
+    def answer(by_output: OutputScores) -> Answer:
+        outputs = _outputs(request, by_output)
+        content: dict[str, Any] = {
+            "model_name": name,
+            "model_version": "1",
+            "outputs": outputs.descriptions,
+        }
+        if request.id:
+            content["id"] = request.id
+        content["parameters"] = {"bundle": model.bundle_id}
+        return Answer(content, outputs.binary)
+
+    return Call(columns.rows, columns.shared, count, answer)
 
 
 def metadata(predictor: Predictor, name: str) -> dict[str, Any]:
@@ -114,7 +126,8 @@ def metadata(predictor: Predictor, name: str) -> dict[str, Any]:
         "versions": ["1"],
         "platform": "ctrdist",
         "inputs": [
-            tensor(column, "FP64" if column in numeric else "BYTES") for column in encoder.columns
+            tensor(column, "FP64" if column in numeric else "BYTES")
+            for column in predictor.columns.wanted
         ],
         "outputs": [tensor(output, "FP32") for output in predictor.job.score_names],
     }
@@ -209,23 +222,3 @@ def _outputs(request: _InferRequest, scores: dict[str, np.ndarray]) -> _OutputTe
             description["data"] = values.tolist()
         descriptions.append(description)
     return _OutputTensors(descriptions, binary)
-
-
-def _scores(
-    call: Call, rows: list[dict[str, Any]] | dict[str, list[Any]], shared: dict[str, Any] | None
-) -> dict[str, np.ndarray]:
-    """By the name of each output."""
-    predictor = call.model.predictor
-    blocks = []
-    _stop_if_abandoned(call)
-    for logits in predictor.block_logits(rows, shared):
-        _stop_if_abandoned(call)
-        blocks.append(logits)
-    scores = predictor.joined_scores(blocks)
-    by_task = list(scores.values()) if predictor.job.tasks else [scores]
-    return dict(zip(predictor.job.score_names, by_task, strict=True))
-
-
-def _stop_if_abandoned(call: Call) -> None:
-    if call.abandoned.is_set():
-        raise ClientDisconnect

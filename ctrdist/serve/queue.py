@@ -5,93 +5,129 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import torch
 
 from ctrdist.serve.limits import Limits, Overloaded
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Queue:
+@dataclass(eq=False)
+class Ticket(Generic[Item, Result]):
+    item: Item
+    size: int
+    result: asyncio.Future[Result]
+    arrival: float = field(default_factory=time.monotonic)
+    abandoned: threading.Event = field(default_factory=threading.Event)
+    """Set once nobody waits for the result."""
+
+
+class Queue(Generic[Item, Result]):
     """Requests wait in the event loop, which hands each to a thread once one is free.
 
-    So when the loop falls behind, the threads pause, and leave it the cores and the GIL.
+    So when the loop falls behind, the threads pause, and leave it the cores and the GIL. Tiny
+    requests go together: all that have come while the last of them were scored.
     """
 
-    def __init__(self, threads: int, limits: Limits) -> None:
+    def __init__(
+        self,
+        threads: int,
+        limits: Limits,
+        work: Callable[[Sequence[Ticket[Item, Result]]], Sequence[Result]],
+    ) -> None:
         # Requests run side by side, one to a core, so each keeps to one thread.
         self._pool = ThreadPoolExecutor(threads, "scoring", torch.set_num_threads, (1,))
-        self._free_threads = asyncio.Semaphore(threads)
+        self._free_threads = threads
         self._limits = limits
+        self._work = work
         self._bytes = 0
-        self._waiting = dict[object, float]()
-        """When each waiting request came, oldest first."""
+        self._waiting: list[Ticket[Item, Result]] = []
+        """Oldest first."""
+        self._is_scoring_tiny = False
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def check_room(self, size: int) -> None:
         """Raises `Overloaded` unless a body of this size can be taken now."""
-        now = time.monotonic()
-        oldest_arrival = next(iter(self._waiting.values()), now)
+        longest_wait = time.monotonic() - self._waiting[0].arrival if self._waiting else 0
         if (
             len(self._waiting) >= self._limits.queue_length
             or self._bytes + size > self._limits.queue_bytes
-            or now - oldest_arrival > self._limits.queue_seconds / 2
+            or longest_wait > self._limits.queue_seconds / 2
         ):
             raise Overloaded("the queue is full")
 
-    async def run(self, work: Callable[[bytes, threading.Event], Result], body: bytes) -> Result:
-        """If this is cancelled, `work` is never begun, or else sees its event set."""
-        self.check_room(len(body))
-        self._bytes += len(body)
-        abandoned = threading.Event()
+    async def run(self, item: Item, size: int) -> Result:
+        """If this is cancelled, the work is never begun, or else sees its ticket abandoned."""
+        self.check_room(size)
+        loop = asyncio.get_running_loop()
+        ticket: Ticket[Item, Result] = Ticket(item, size, loop.create_future())
+        self._bytes += size
+        self._waiting.append(ticket)
+        self._start_work()
+        timer = None
+        if self._waiting and self._waiting[-1] is ticket:
+            timer = loop.call_later(self._limits.queue_seconds, self._expire, ticket)
         try:
-            await self._take_thread()
-            loop = asyncio.get_running_loop()
-            result: asyncio.Future[Result] = loop.create_future()
-            running = self._pool.submit(work, body, abandoned)
-            running.add_done_callback(functools.partial(self._report, loop, result))
-            return await result
+            return await ticket.result
         finally:
-            abandoned.set()
-            self._bytes -= len(body)
+            ticket.abandoned.set()
+            self._bytes -= size
+            if timer:
+                timer.cancel()
+            if ticket.result.cancelled() and ticket in self._waiting:
+                self._waiting.remove(ticket)
 
     def close(self) -> None:
         self._pool.shutdown()
 
-    async def _take_thread(self) -> None:
-        if not self._free_threads.locked():
-            await self._free_threads.acquire()
-            return
-        ticket = object()
-        self._waiting[ticket] = time.monotonic()
-        try:
-            async with asyncio.timeout(self._limits.queue_seconds):
-                await self._free_threads.acquire()
-        except TimeoutError:
-            raise Overloaded("the request waited too long for its turn") from None
-        finally:
-            del self._waiting[ticket]
+    def _expire(self, ticket: Ticket[Item, Result]) -> None:
+        if ticket in self._waiting and not ticket.result.done():
+            self._waiting.remove(ticket)
+            ticket.result.set_exception(Overloaded("the request waited too long for its turn"))
 
-    def _report(
-        self, loop: asyncio.AbstractEventLoop, result: asyncio.Future[Result], done: Future[Result]
-    ) -> None:
-        """Frees the thread and gives the result in one call to the loop, as each costs latency."""
+    def _start_work(self) -> None:
+        while self._free_threads and (tickets := self._next_tickets()):
+            self._waiting = [ticket for ticket in self._waiting if ticket not in tickets]
+            self._free_threads -= 1
+            self._is_scoring_tiny |= self._is_tiny(tickets[0])
+            running = self._pool.submit(self._work, tickets)
+            running.add_done_callback(functools.partial(self._report, tickets))
+
+    def _next_tickets(self) -> list[Ticket[Item, Result]]:
+        """A second thread for tiny requests would only contend with the first for the GIL."""
+        for ticket in self._waiting:
+            if not self._is_tiny(ticket):
+                return [ticket]
+            if not self._is_scoring_tiny:
+                return list(filter(self._is_tiny, self._waiting))[: self._limits.batch_requests]
+        return []
+
+    def _is_tiny(self, ticket: Ticket[Item, Result]) -> bool:
+        return ticket.size <= self._limits.tiny_bytes
+
+    def _report(self, tickets: list[Ticket[Item, Result]], done: Future[Sequence[Result]]) -> None:
+        """Frees the thread and gives the results in one call to the loop, as each costs latency."""
 
         def finish() -> None:
-            self._free_threads.release()
-            if result.cancelled():
-                return
+            self._free_threads += 1
+            self._is_scoring_tiny &= not self._is_tiny(tickets[0])
             error = done.exception()
-            if error:
-                result.set_exception(error)
-            else:
-                result.set_result(done.result())
+            for number, ticket in enumerate(tickets):
+                if ticket.result.cancelled():
+                    continue
+                if error:
+                    ticket.result.set_exception(error)
+                else:
+                    ticket.result.set_result(done.result()[number])
+            self._start_work()
 
         with contextlib.suppress(RuntimeError):  # the server has ended, and its loop is closed
-            loop.call_soon_threadsafe(finish)
+            tickets[0].result.get_loop().call_soon_threadsafe(finish)

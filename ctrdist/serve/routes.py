@@ -3,10 +3,10 @@
 import asyncio
 import functools
 import secrets
-import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -21,12 +21,13 @@ from ctrdist.base.console import Logger
 from ctrdist.base.hardware import cores
 from ctrdist.errors import JobError
 from ctrdist.serve import protocols
+from ctrdist.serve.batching import scores_alone, scores_together
 from ctrdist.serve.connections import STATE_KEY, Connection
 from ctrdist.serve.limits import RETRY_SECONDS, Limits, Overloaded, TooLarge
-from ctrdist.serve.live import LiveBundle
+from ctrdist.serve.live import LiveBundle, ServedModel
 from ctrdist.serve.monitoring import ServerMetrics
 from ctrdist.serve.protocols import JSON_LENGTH, Answer, Call
-from ctrdist.serve.queue import Queue
+from ctrdist.serve.queue import Queue, Ticket
 from ctrdist.serve.uploads import Uploads, check_size
 
 BUNDLE_HEADER = "Ctrdist-Bundle"
@@ -34,8 +35,13 @@ HUNG_UP = 499
 """nginx's status for a client that left before its answer. Only the metrics show it."""
 _LONGEST_ERROR = 2000
 """Characters. A message may quote a name from the request, which can be of any length."""
-Scorer = Callable[[Call], Answer]
-"""Scores a request in one protocol."""
+_Parser = Callable[[ServedModel, bytes], Call]
+"""Reads a body in one protocol."""
+
+
+class _Asked(NamedTuple):
+    parse: _Parser
+    body: bytes
 
 
 class Routes:
@@ -56,8 +62,8 @@ class Routes:
         self._is_ready = is_ready
         self._uploads = Uploads(limits)
         # Large bodies take seconds and much memory, so they get only some of the cores.
-        self._large_bodies = Queue(max(cores() // 2, 1), limits)
-        self._small_bodies = Queue(cores(), limits)
+        self._large_bodies = Queue(max(cores() // 2, 1), limits, self._answers)
+        self._small_bodies = Queue(cores(), limits, self._answers)
         self._metrics = ServerMetrics(live)
         self._metrics.uploads.set_function(lambda: len(self._uploads))
         self._metrics.queued.set_function(lambda: len(self._small_bodies) + len(self._large_bodies))
@@ -127,11 +133,11 @@ class Routes:
         infer = functools.partial(protocols.infer, name=self._name, json_length=json_length)
         return await self._counted(request, infer)
 
-    async def _counted(self, request: Request, scorer: Scorer) -> Response:
+    async def _counted(self, request: Request, parse: _Parser) -> Response:
         """Gives every outcome of a scoring request its status, and counts it."""
         start = time.perf_counter()
         try:
-            response = await self._admitted(request, scorer)
+            response = await self._admitted(request, parse)
         except HTTPException as error:
             response = await _refusal(request, error)
         except Overloaded as error:
@@ -152,7 +158,7 @@ class Routes:
             self._metrics.seconds.observe(time.perf_counter() - start)
         return response
 
-    async def _admitted(self, request: Request, scorer: Scorer) -> Response:
+    async def _admitted(self, request: Request, parse: _Parser) -> Response:
         self._check_token(request)
         self._check_name(request)
         if request.headers.get("Content-Encoding", "identity") != "identity":
@@ -166,30 +172,41 @@ class Routes:
             # After a large part Uvicorn stops reading, and sees no hang-up until it is asked.
             if connection.is_paused and await request.is_disconnected():
                 raise ClientDisconnect
-            work = functools.partial(self._answer, scorer)
-            return await self._queue_for(len(body)).run(work, body)
+            return await self._queue_for(len(body)).run(_Asked(parse, body), len(body))
 
-    def _queue_for(self, size: int) -> Queue:
+    def _queue_for(self, size: int) -> Queue[_Asked, Response]:
         return self._large_bodies if size > self._limits.large_bytes else self._small_bodies
 
-    def _answer(self, scorer: Scorer, body: bytes, abandoned: threading.Event) -> Response:
+    def _answers(self, tickets: Sequence[Ticket[_Asked, Response]]) -> list[Response]:
         """Runs on a scoring thread. An error ends here, as its traceback holds the parsed body."""
         model = self._live.model
-        try:
-            answer = scorer(Call(model, body, abandoned))
-            self._metrics.rows.inc(answer.rows)
-            response = _response(answer)
-        except ClientDisconnect:
-            response = Response(status_code=HUNG_UP)
-        except TooLarge as error:
-            response = _failure(413, str(error))
-        except JobError as error:
-            response = _failure(400, str(error))
-        except Exception:  # a custom head may raise anything
-            self._log(f"Error: a request failed.\n{traceback.format_exc()}")
-            response = _failure(500, "the server failed; its log has the cause")
-        response.headers[BUNDLE_HEADER] = model.bundle_id
-        return response
+        responses: dict[int, Response] = {}
+        calls: dict[int, Call] = {}
+        for number, ticket in enumerate(tickets):
+            try:
+                calls[number] = ticket.item.parse(model, ticket.item.body)
+            except Exception as error:
+                responses[number] = self._failure_of(error)
+        together = scores_together(model.predictor, calls)
+        for number, call in calls.items():
+            try:
+                abandoned = tickets[number].abandoned
+                scores = together.get(number) or scores_alone(model.predictor, call, abandoned)
+                responses[number] = _response(call.answer(scores))
+                self._metrics.rows.inc(call.size)
+            except Exception as error:  # a custom head may raise anything
+                responses[number] = self._failure_of(error)
+        for response in responses.values():
+            response.headers[BUNDLE_HEADER] = model.bundle_id
+        return [responses[number] for number in range(len(tickets))]
+
+    def _failure_of(self, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=HUNG_UP)
+        if isinstance(error, JobError):
+            return _failure(413 if isinstance(error, TooLarge) else 400, str(error))
+        self._log(f"Error: a request failed.\n{''.join(traceback.format_exception(error))}")
+        return _failure(500, "the server failed; its log has the cause")
 
     def _check_token(self, request: Request) -> None:
         if not self._token:

@@ -121,6 +121,24 @@ def _checkpoint_5(manifest: Content) -> Content:
     return manifest | {"origin": origin | {"job": job, "defaulted": defaulted}}
 
 
+def _checkpoint_6(manifest: Content) -> Content:
+    origin = manifest["origin"]
+    lacking = [*_keys_of_logs(origin["job"]), ("data", "split", "last_of")]
+    job = old_jobs.with_nulls(origin["job"], lacking)
+    job["train"]["loss"] = "pointwise"
+    defaulted = [*origin["defaulted"], "train.loss", *(".".join(path) for path in lacking)]
+    return manifest | {"origin": origin | {"job": job, "defaulted": defaulted}}
+
+
+def _keys_of_logs(job: Content) -> list[old_jobs.KeyPath]:
+    """Those of side tables, built histories and groups. In each, null means none."""
+    sequences = [name for name, feature in job["features"].items() if feature["kind"] == "sequence"]
+    return [
+        *(("data", key) for key in ("join", "time", "group")),
+        *(("features", name, "built") for name in sequences),
+    ]
+
+
 def _bundle_2(manifest: Content) -> Content:
     return {"shares": {}, "calibration": None} | manifest
 
@@ -134,6 +152,11 @@ def _bundle_4(manifest: Content) -> Content:
     return manifest | {"job": old_jobs.with_nulls(job, old_jobs.lacking_in_version_3(job))}
 
 
+def _bundle_5(manifest: Content) -> Content:
+    job = old_jobs.with_nulls(manifest["job"], _keys_of_logs(manifest["job"]))
+    return manifest | {"job": job, "side": [], "baseline": None}
+
+
 def _delta_2(manifest: Content) -> Content:
     return manifest | {"bundle": _bundle_3(manifest["bundle"])}
 
@@ -142,16 +165,22 @@ def _delta_3(manifest: Content) -> Content:
     return manifest | {"bundle": _bundle_4(manifest["bundle"])}
 
 
+def _delta_4(manifest: Content) -> Content:
+    return manifest | {"bundle": _bundle_5(manifest["bundle"])}
+
+
 def _chain_2(chain: Content) -> Content:
     """Version 2 adds only what a record may leave out."""
     return chain
 
 
 PREPARED = Format((_prepared_2, _prepared_3, _prepared_4))
-CHECKPOINT = Format((_checkpoint_2, _checkpoint_3, _checkpoint_4, _checkpoint_5))
-BUNDLE = Format((_bundle_2, _bundle_3, _bundle_4))
-DELTA = Format((_delta_2, _delta_3))
+CHECKPOINT = Format((_checkpoint_2, _checkpoint_3, _checkpoint_4, _checkpoint_5, _checkpoint_6))
+BUNDLE = Format((_bundle_2, _bundle_3, _bundle_4, _bundle_5))
+DELTA = Format((_delta_2, _delta_3, _delta_4))
 CHAIN = Format((_chain_2,))
 COUNTS = Format()
 PROFILE = Format()
 INPUTS = Format()
+SIDE = Format()
+BASELINE = Format()

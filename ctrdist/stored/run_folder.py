@@ -46,11 +46,15 @@ class RunFolder:
     failure = _Entry("failed.json")
     curves = _Entry("curves.json")
     evaluation = _Entry("evaluation.json")
+    baseline = _Entry("baseline.json")
+    explanation = _Entry("explanation.json")
 
     updates = _Entry("updates.json")
     profile = _Entry("profile.json")
     counts = _Entry("counts")
     held_out = _Entry("held_out")
+    side = _Entry("side")
+    """Its side tables and newest histories."""
 
     trial_record = _Entry("trial.json")
     best_job = _Entry("best.yaml")
@@ -62,6 +66,7 @@ class RunFolder:
         return {
             self.inputs, self.status, self.stop, self.hung, self.log, self.trace, self.mlflow,
             self.result, self.failure, self.curves, self.evaluation, self.updates, self.profile,
+            self.baseline, self.explanation,
         }  # fmt: skip
 
     @classmethod

@@ -16,6 +16,7 @@ from ctrdist.suggest import cycles
 from ctrdist.suggest.guess import guess_feature
 from ctrdist.suggest.label import LabelGuess, guess_label, rarer_share
 from ctrdist.suggest.leaks import leaks
+from ctrdist.suggest.logs import guess_log
 from ctrdist.suggest.rare_labels import share_to_hold_out, task_weights
 from ctrdist.suggest.recipe import recipe_lines
 from ctrdist.suggest.sample import Sample, TextKeys, take_sample
@@ -48,7 +49,8 @@ def draft_job(
 ) -> Draft:
     """With no `labels`, one is guessed. Several become `tasks`, and so does one with `as_tasks`.
 
-    `given` has keys of `data`. Those that say how text is read, such as `encoding`, are obeyed.
+    `given` has keys of `data`. Those that say how text is read, such as `encoding`, are obeyed,
+    and so are `join`, `time` and `group`.
     The caller has its own use for the `settled` columns, so they get no notes but of leaks.
     """
     sample = take_sample(patterns, _text_settings(given or {}))
@@ -61,6 +63,9 @@ def draft_job(
     shares = [rarer_share(sample, target) for target in targets.values()]
     if shares[0] and sample.rows < cycles.TOO_MANY_ROWS:
         guesses = with_trends(guesses, sample, label_guesses[0])
+    log = guess_log(sample, guesses, label_guesses[0], given or {})
+    own_guesses = {name: log.features[name] for name in guesses}
+    guesses = log.features
     left_out = [
         _left_out(name, guess)
         for name, guess in guesses.items()
@@ -69,7 +74,7 @@ def draft_job(
     if not any(guess.settings for guess in guesses.values()):
         reasons = "".join(f"\n{reason}" for reason in left_out)
         raise JobError(f"{patterns[0]} has no column to learn from, besides its label{reasons}")
-    doubts = _doubts(sample, targets, guesses, settled)
+    doubts = _doubts(sample, targets, own_guesses, settled) + log.doubts
 
     has_tasks = as_tasks or len(targets) > 1
     data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
@@ -82,7 +87,7 @@ def draft_job(
     held_out = held_out_share(sample.rows)
     if sample.rows < cycles.TOO_MANY_ROWS:
         held_out = share_to_hold_out(sample.rows, shares)
-    data |= _reading(sample) | {"split": {"valid": held_out}}
+    data |= _reading(sample) | log.data | {"split": {"valid": held_out}}
     count = f"{sample.size:,}" if sample.whole else f"about {sample.rows:,}"
     lines = [
         f"{FIRST_WORDS}{count} rows.",

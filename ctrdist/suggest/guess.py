@@ -44,7 +44,7 @@ _FORMATTED_NUMBER = rf"^[-+\x{{2212}}(]?{_UNIT}? ?-?({_DIGIT_GROUPS}|\d+)([.,]\d
 _ROUNDED = r"^\d([.,]\d{1,6})?E\+(09|1\d)$"
 """How a spreadsheet saves a long whole number."""
 
-_TIME = Guess(
+TIME = Guess(
     why="a time, whose values don't come again; `kind: time` reads its hour and weekday, and "
     "data.split can go by it"
 )
@@ -72,6 +72,11 @@ def guess_feature(name: str, sample: Sample) -> Guess:
     )
 
 
+def guess_ids(name: str, sample: Sample) -> Guess:
+    """For a column that is known to hold ids."""
+    return _categories(TextColumn(name, sample))
+
+
 def _constant(sample: Sample) -> Guess:
     rows = "every row" if sample.whole else "every row of the sample"
     return Guess(why=f"it is the same in {rows}")
@@ -79,7 +84,7 @@ def _constant(sample: Sample) -> Guess:
 
 def _as_time(column: TextColumn) -> Guess | None:
     if column.share(_ISO_DATE) > _MOST:
-        return _TIME
+        return TIME
     if column.share(f"{_ISO_DATE}|{_OTHER_DATE}") > _MOST:
         return Guess(
             why=f"dates such as {column.example(_OTHER_DATE)}, a form that isn't read; written as "
@@ -138,7 +143,7 @@ def _amounts_or_ids(column: TextColumn, texts: pa.Array) -> Guess:
     if (x != np.floor(x)).any():
         return Guess(_QUANTILES, "numbers")
     if _TIME_NAME.search(column.name) and x.min() > 1e7:
-        return _TIME
+        return TIME
     if column.is_unique and (np.diff(x) > 0).mean() > 0.99:
         return Guess(why="a row number: it rises from row to row")
     if ID_NAME.search(column.name) or column.share(r"^0\d") or np.abs(x).max() > 2**40:

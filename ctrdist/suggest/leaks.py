@@ -80,7 +80,7 @@ def history_leaks(job: Job) -> list[str]:
     pairs = [
         (field, field.target)
         for field in fields_of(job.features)
-        if field.target and field.column and field.target.column
+        if field.target and field.column and field.target.column and not field.built
     ]
     tasks = [task for task in job.all_tasks if task.binary]
     if not pairs or not tasks:

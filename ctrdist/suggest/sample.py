@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
-import numpy as np
 import pyarrow as pa
 
 from ctrdist import storage
@@ -189,10 +188,6 @@ def _has_item_type(array: pa.Array) -> bool:
 
 
 def _as_text(column: cells.Cells) -> pa.Array:
-    # `cells.texts` takes floats for ids, and so refuses large ones.
-    if pa.types.is_floating(column.array.type):
-        values = column.array.to_numpy(False)
-        return pa.array(values, mask=np.isnan(values)).cast(pa.string())
     if column.array.type == pa.binary():
         return printable(with_uuids_as_text(column.array))
-    return printable(cells.texts(column))
+    return printable(cells.any_texts(column))

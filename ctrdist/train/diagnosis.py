@@ -66,7 +66,7 @@ def last_good_checkpoint(job: Job, trained_rows: float) -> str | None:
 
 def label_deviation(spec: RunSpec, task: int, rows: int) -> float:
     """From a sample of the training rows, because older prepared data doesn't record it."""
-    labels = _sample(spec, "train", rows)[spec.layout.labels[task]].to_numpy().astype(float)
+    labels = _values(_sample(spec, "train", rows)[spec.layout.labels[task]]).astype(float)
     errors = labels - spec.prepared.splits["train"].label_means[task]
     return float(np.sqrt(np.nanmean(errors**2)))
 
@@ -90,13 +90,16 @@ def _suspects(spec: RunSpec, network: Network) -> dict[str, _Suspect]:
 
 
 def _sample(spec: RunSpec, split: str, rows: int) -> pa.Table:
-    shards = spec.prepared.splits[split].shards
-    uris = list(shards)
-    turns = turns_of(tuple(shards.values()), rows, rank=0, world=1)
+    stored = spec.prepared.splits[split]
+    uris = list(stored.shards)
+    turns = turns_of(tuple(stored.shards.values()), stored.records_of(rows), rank=0, world=1)
     row_groups = (turn.row_group for turn in turns if turn.row_group)
     return read_row_groups((uris[shard], group) for shard, group in row_groups)
 
 
 def _largest_magnitude(column: pa.ChunkedArray) -> float:
-    values = pc.list_flatten(column) if is_list(column.type) else column
-    return float(np.nanmax(np.abs(values), initial=0))
+    return float(np.nanmax(np.abs(_values(column)), initial=0))
+
+
+def _values(column: pa.ChunkedArray) -> np.ndarray:
+    return (pc.list_flatten(column, recursive=True) if is_list(column.type) else column).to_numpy()

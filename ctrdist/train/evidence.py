@@ -11,14 +11,15 @@ from ctrdist.base.collectives import all_gathered
 from ctrdist.loading.batch import Batch
 from ctrdist.loading.order import turns_of
 from ctrdist.loading.requests import routed
-from ctrdist.metrics.accumulator import JobMetrics, TaskMetrics
+from ctrdist.metrics.accumulator import JobMetrics
+from ctrdist.metrics.groups import ranked_rows
 from ctrdist.metrics.reports import Report
-from ctrdist.train.feed import feed
+from ctrdist.train.feed import DeviceBatch, feed
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
 
 BLOCKS = 1009
-"""Row i belongs to block i mod this. A variance from that many blocks is within about 5%."""
+"""Record i belongs to block i mod this. A variance from that many blocks is within about 5%."""
 
 
 class Evidence(NamedTuple):
@@ -36,40 +37,56 @@ class _ScoredBatch(NamedTuple):
     labels: Tensor
     """[rows, tasks] both."""
     weights: Tensor
-    """[rows]"""
+    starts_a_record: Tensor
+    """[rows] both. Without groups, each row is a record."""
 
 
 def evaluate(
     trainer: Trainer, batches: Iterable[Batch], kept: list[_ScoredBatch] | None = None
 ) -> JobMetrics:
     """The metrics over all ranks' batches. This rank's are also added to any list `kept`."""
-    metrics = JobMetrics(trainer.job, trainer.device)
+    metrics = JobMetrics(trainer.job, trainer.device, trainer.job.ranking_metrics)
     requested = (routed(batch, trainer.tables.routes) for batch in batches)
     with trainer.clock.counting_as("evaluation"):
         for batch in feed(requested, trainer.tables, trainer.clock):
             logits = trainer.logits(batch)
             metrics.add(logits, batch.labels, batch.weights)
+            if batch.grouping:
+                metrics.add_groups(logits, batch.labels, batch.weights, batch.grouping.firsts)
             if kept is not None:
-                weights = logits.new_ones(len(logits)) if batch.weights is None else batch.weights
-                # Copies, as a view would keep all the rows that were read with the batch.
-                kept.append(_ScoredBatch(logits, batch.labels.clone(), weights.clone()))
+                kept.append(_scored(batch, logits))
         metrics.join_workers()
     return metrics
+
+
+def _scored(batch: DeviceBatch, logits: Tensor) -> _ScoredBatch:
+    """Copies, as a view would keep all the rows that were read with the batch."""
+    rows = torch.arange(len(logits), device=logits.device)
+    weights = logits.new_ones(len(logits)) if batch.weights is None else batch.weights
+    firsts = batch.grouping.firsts if batch.grouping else rows
+    return _ScoredBatch(logits, batch.labels.clone(), weights.clone(), firsts == rows)
 
 
 def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
     kept: list[_ScoredBatch] = []
     metrics = evaluate(trainer, spec.held_out(split, trainer.rank, trainer.world), kept)
-    logits, labels, row_weights = map(torch.cat, zip(*kept, strict=True))
+    logits, labels, row_weights, starts_a_record = map(torch.cat, zip(*kept, strict=True))
     weights = (row_weights[:, None] * metrics.pending.row_factors(labels)).float()
-    numbers = _row_numbers(spec, trainer, split)
+    records = starts_a_record.cumsum(0) - 1
+    record_numbers = _record_numbers(spec, trainer, split)
+    numbers = record_numbers[records.cpu().numpy()]
 
     by_block = []
     for task, task_metrics in enumerate(metrics.each):
         by_row = task_metrics.influences(logits[:, task], labels[:, task], weights[:, task])
-        by_block.append(
-            {name: np.bincount(numbers % BLOCKS, rows, BLOCKS) for name, rows in by_row.items()}
-        )
+        blocks = {name: np.bincount(numbers % BLOCKS, x, BLOCKS) for name, x in by_row.items()}
+        if metrics.of_groups:
+            ranked = ranked_rows(logits[:, task], labels[:, task], row_weights, records)
+            for name, x in metrics.of_groups[task].influences(ranked).items():
+                blocks[name] = np.bincount(
+                    record_numbers % BLOCKS, x[: len(record_numbers)], BLOCKS
+                )
+        by_block.append(blocks)
     ranks = all_gathered(by_block)
     influences = [
         {name: np.sum([rank[task][name] for rank in ranks], 0).tolist() for name in names}
@@ -77,14 +94,14 @@ def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
     ]
 
     checksum = sum(all_gathered(_checksum(labels[:, 0], weights[:, 0], numbers))) % 2**64
-    curves = metrics.report(TaskMetrics.curves) | {"checksum": f"{checksum:x}"}
+    curves = metrics.curves() | {"checksum": f"{checksum:x}"}
     if spec.job.metric in influences[0]:
         curves["influence"] = influences[0][spec.job.metric]
     return Evidence(metrics.report(), curves, influences)
 
 
-def _row_numbers(spec: RunSpec, trainer: Trainer, split: str) -> np.ndarray:
-    """The place of each of this rank's rows in the whole split."""
+def _record_numbers(spec: RunSpec, trainer: Trainer, split: str) -> np.ndarray:
+    """The place of each of this rank's records in the whole split."""
     shard_rows = tuple(spec.prepared.splits[split].shards.values())
     turns = turns_of(shard_rows, None, trainer.rank, trainer.world)
     return np.concatenate([turn.first + np.arange(turn.rows) for turn in turns])

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ctrdist.base.clock import Clock
 from ctrdist.base.threads import prefetched
-from ctrdist.loading.requests import RoutedBatch
+from ctrdist.loading.requests import RoutedBatch, SharedHistory
+from ctrdist.objectives.grouped import Grouping
 from ctrdist.tables.exchange import Arriving, Ids
 from ctrdist.tables.sharded import ShardedTables
 
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 
 class DeviceBatch(NamedTuple):
+    """A `RoutedBatch` of tensors, whose requests have been sent."""
+
     ids: Ids
     dense_features: Tensor
     labels: Tensor
@@ -31,6 +34,8 @@ class DeviceBatch(NamedTuple):
     weights: Tensor | None
     history_lengths: tuple[Tensor, ...]
     """[rows] for each history."""
+    grouping: Grouping | None
+    shared_histories: tuple[SharedHistory, ...]
 
 
 def feed(
@@ -49,7 +54,7 @@ def feed(
                 batch = _with_each(batch, lambda tensor: tensor.to(device, non_blocking=True))
             ids = exchange.send_ids(batch.requests, counts)
         clock.lap("exchange")
-        return DeviceBatch(ids, batch.numbers, batch.labels, batch.weights, batch.history_lengths)
+        return DeviceBatch(ids, *batch[1:])
 
     as_tensor = functools.partial(_pinned, device) if side else _shared
     on_host: Iterable[RoutedBatch] = (_with_each(batch, as_tensor) for batch in batches)

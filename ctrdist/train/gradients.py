@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ctrdist.config.job import Job
+from ctrdist.config.training import LOSSES
 from ctrdist.features.layout import Layout
 from ctrdist.metrics.pending import with_expected_labels
 from ctrdist.model.inputs import Pooled
 from ctrdist.model.network import Network
-from ctrdist.model.positions import Jagged
+from ctrdist.model.positions import Jagged, Shared
+from ctrdist.objectives.grouped import Grouping
 from ctrdist.tables.exchange import Groups
 from ctrdist.train import runtime
 from ctrdist.train.feed import DeviceBatch
@@ -26,6 +28,13 @@ _Passed = tuple[Tensor, Tensor | None, Sequence[Tensor]]
 class HeadInputs(NamedTuple):
     dense_features: Tensor
     pooled: Pooled
+
+
+class _Targets(NamedTuple):
+    labels: Tensor
+    """[rows, tasks]. A missing label is NaN."""
+    weights: Tensor | None
+    grouping: Grouping | None
 
 
 class Gradients(NamedTuple):
@@ -67,7 +76,10 @@ class HeadPasses:
         self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
         # Turning a Python number into a tensor on a GPU takes a kernel or a wait, so they are kept.
         self._constant = functools.cache(lambda x: torch.full((), float(x), device=device))
-        self._fast_passes = runtime.compiled(self._passes, device) if compiled else self._passes
+        self._group_losses = LOSSES[job.train.loss]
+        self._fast_passes: Callable[..., _Passed] = self._passes
+        if compiled:
+            self._fast_passes = runtime.compiled(self._passes, device, any_rows=layout.is_grouped)
 
     def gradients(self, batch: DeviceBatch, looked_up: Groups, batch_rows: int) -> Gradients:
         """The backward pass stops at the embeddings, because a fused table is updated as soon as a
@@ -76,10 +88,12 @@ class HeadPasses:
         embeddings = [group.requires_grad_() for group in looked_up.values()]
         wanted = [*self.parameters, *embeddings]
         if rows:
-            self.last_inputs = self.inputs(batch, looked_up)
+            self.last_inputs = self.inputs(batch, looked_up, self._bf16)
             # The passes are compiled for one shape: this rank's rows of a full batch, which may be
             # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
             has_usual_shape = rows == self._share or batch_rows == self._batch_size
+            if batch.grouping:  # the rows of so many groups vary, so any number is compiled for
+                has_usual_shape = rows > 1
             passes = self._fast_passes if has_usual_shape else self._passes
             if self._compiled:
                 torch.compiler.cudagraph_mark_step_begin()
@@ -87,9 +101,8 @@ class HeadPasses:
             scale = self._constant(1 / counted_rows)
             if self._layout.histories:
                 passes = functools.partial(self._through_histories, passes)
-            loss, offset_sums, gradients = passes(
-                wanted, scale, self.last_inputs, batch.labels, batch.weights
-            )
+            targets = _Targets(batch.labels, batch.weights, batch.grouping)
+            loss, offset_sums, gradients = passes(wanted, scale, self.last_inputs, targets)
         else:
             loss = self._constant(0)
             offset_sums = torch.zeros(2, len(self._task_weights), device=self._device)
@@ -107,17 +120,18 @@ class HeadPasses:
         )
         return Gradients(sums, dense, dict(zip(looked_up, sparse, strict=True)), offset_sums)
 
-    def inputs(self, batch: DeviceBatch, looked_up: Groups) -> HeadInputs:
+    def inputs(self, batch: DeviceBatch, looked_up: Groups, bf16: bool) -> HeadInputs:
         """Pools the histories. Their shapes change with every batch, so that is not compiled."""
         layout = self._layout
         if not layout.histories:
             return HeadInputs(batch.dense_features, Pooled(looked_up, {}))
-        positions = [
+        stored = [
             Jagged(lengths, len(looked_up[layout.lookups[history.lookups[0]].group]))
             for history, lengths in zip(layout.histories, batch.history_lengths, strict=True)
         ]
-        in_bf16 = self._bf16 and self._network.training
-        with torch.autocast(self._device.type, torch.bfloat16, in_bf16):
+        sharing = zip(stored, batch.shared_histories, strict=False)
+        positions = [Shared(at, *shared) for at, shared in sharing] or stored
+        with torch.autocast(self._device.type, torch.bfloat16, bf16):
             pooled = self._network.inputs.pool_histories(looked_up, positions)
         return HeadInputs(batch.dense_features, pooled)
 
@@ -127,8 +141,7 @@ class HeadPasses:
         wanted: list[Tensor],
         scale: Tensor,
         inputs: HeadInputs,
-        labels: Tensor,
-        weights: Tensor | None,
+        targets: _Targets,
     ) -> _Passed:
         """Runs `passes` from the pooled histories on, and then the pooling's backward pass.
 
@@ -140,8 +153,7 @@ class HeadPasses:
             [*self.parameters, *_vectors_of(cut)],
             scale,
             HeadInputs(inputs.dense_features, cut),
-            labels,
-            weights,
+            targets,
         )
         of_pooling = torch.autograd.grad(
             _vectors_of(inputs.pooled), wanted, gradients[count:], allow_unused=True
@@ -153,20 +165,19 @@ class HeadPasses:
         return loss, offset_sums, [*dense, *of_pooling[count:]]
 
     def _passes(
-        self,
-        wanted: list[Tensor],
-        scale: Tensor,
-        inputs: HeadInputs,
-        labels: Tensor,
-        weights: Tensor | None,
+        self, wanted: list[Tensor], scale: Tensor, inputs: HeadInputs, targets: _Targets
     ) -> _Passed:
         """The summed loss, the offset's sums, and the gradients of `scale` times that loss."""
         network = self._network
+        labels, weights, grouping = targets
         with torch.autocast(self._device.type, torch.bfloat16, self._bf16):
             separate = network.separate_logits(inputs.dense_features, inputs.pooled)
         if self._fills_pending:
             labels = with_expected_labels(network.tasks, labels, separate)
-        loss = self._summed_loss(network.joint(separate), labels, weights)
+        logits = network.joint(separate)
+        loss = self._summed_loss(logits, labels, weights)
+        if grouping:
+            loss = loss + self._summed_group_loss(logits, targets, grouping)
         offset_sums = network.usual_offset_sums(separate, inputs.pooled, labels, weights)
         # Nothing is computed after `grad`: where it breaks the graph, that would be another graph.
         total = loss.detach()
@@ -180,6 +191,19 @@ class HeadPasses:
         if weights is not None:
             losses = losses * weights[:, None]
         return losses.sum()
+
+    def _summed_group_loss(self, logits: Tensor, targets: _Targets, grouping: Grouping) -> Tensor:
+        """Of the binary tasks. A row whose label is missing or pending is in no group."""
+        weights = (~targets.labels.isnan()).float()
+        if targets.weights is not None:
+            weights = weights * targets.weights[:, None]
+        labels = targets.labels.nan_to_num()
+        total = logits.new_zeros(())
+        for i, task in enumerate(self._network.tasks):
+            if self._network.objectives[i].is_binary:
+                losses = self._group_losses(logits[:, i], labels[:, i], weights[:, i], grouping)
+                total = total + task.weight * losses.sum()
+        return total
 
 
 def _detached(pooled: Pooled) -> Pooled:

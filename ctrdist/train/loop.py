@@ -28,10 +28,11 @@ def train_to_the_end(
     """Raises `Stopped`, once all is saved, if the run is asked to stop before its end."""
     job, order = spec.job, spec.order
     for batch in feed(batches, trainer.tables, trainer.clock):
-        rows_left = order.rows - progress.step % order.steps * order.batch_size
+        records_left = order.rows - progress.step % order.steps * order.batch_size
+        batch_rows = min(records_left, order.batch_size) * job.train.batch_size // order.batch_size
         lr_scale = scheduled_lr_scale(job.train, progress.step, order.steps)
         lr_scale *= progress.plateau_lr_scale
-        trainer.step(batch, progress.step, min(order.batch_size, rows_left), lr_scale)
+        trainer.step(batch, progress.step, batch_rows, lr_scale)
         progress = replace(progress, step=progress.step + 1)
 
         valid = _validation_if_due(spec, trainer, progress.step)

@@ -145,11 +145,13 @@ def compiles(job: Job, rows: int, device: torch.device) -> bool:
     return bool(wanted and shutil.which("g++"))
 
 
-def compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Compiles for fixed shapes, and on a GPU into CUDA graphs.
+def compiled(
+    function: Callable[..., Any], device: torch.device, any_rows: bool = False
+) -> Callable[..., Any]:
+    """Compiles for fixed shapes, and on a GPU into CUDA graphs; or else for `any_rows`.
 
     A `torch.autograd.grad` in `function` joins the forward pass's graph, so both are one launch.
     """
-    mode = "reduce-overhead" if device.type == "cuda" else None
+    mode = "reduce-overhead" if device.type == "cuda" and not any_rows else None
     with_backward = torch._dynamo.config.patch(trace_autograd_ops=True)
-    return with_backward(torch.compile(function, dynamic=False, mode=mode))
+    return with_backward(torch.compile(function, dynamic=any_rows, mode=mode))

@@ -65,13 +65,19 @@ class RunSpec:
         self, split: str, rank: int, world: int, max_rows: int | None = None
     ) -> Iterator[Batch]:
         """Held-out batches. The worker reads them itself, as Ray Data takes seconds to start."""
-        shards = self.prepared.splits[split].shards
-        turns = turns_of(tuple(shards.values()), max_rows, rank, world)
-        share = -(-max(self.job.train.batch_size, _EVALUATION_ROWS) // world)
-        return read_turns(tuple(shards), self.layout, turns, share)
+        rows = self.prepared.splits[split]
+        most = None if max_rows is None else rows.records_of(max_rows)
+        turns = turns_of(tuple(rows.shards.values()), most, rank, world)
+        share = -(-rows.records_of(max(self.job.train.batch_size, _EVALUATION_ROWS)) // world)
+        return read_turns(tuple(rows.shards), self.layout, turns, share)
 
 
 def training_order(job: Job, prepared: Prepared) -> Order:
-    rows = tuple(prepared.splits["train"].shards.values())
-    train = job.train
-    return Order(rows, train.batch_size, train.seed, train.shuffle, train.shuffle_rows)
+    split = prepared.splits["train"]
+    return Order(
+        tuple(split.shards.values()),
+        split.records_of(job.train.batch_size),
+        job.train.seed,
+        job.train.shuffle,
+        split.records_of(job.train.shuffle_rows),
+    )

@@ -19,7 +19,7 @@ from ctrdist.tables.slices import Part, TensorSlice, replicated_slice
 from ctrdist.train import runtime
 from ctrdist.train.bucket import Bucket
 from ctrdist.train.feed import DeviceBatch
-from ctrdist.train.gradients import HeadPasses
+from ctrdist.train.gradients import HeadInputs, HeadPasses
 from ctrdist.train.optimizers import dense_optimizer, dense_step
 from ctrdist.train.totals import Totals
 
@@ -43,6 +43,7 @@ class Trainer:
         gpu_bytes: int | None = None,
         label_deviation: Sequence[float] = (),
         traffic: Traffic | None = None,
+        epoch_steps: int | None = None,
     ) -> None:
         runtime.check_own_card(device, f"the node {node}")
         self.job = job
@@ -52,7 +53,8 @@ class Trainer:
         self.bf16 = _on_all_ranks(runtime.uses_bf16(job, device), device)
         self.compiled = runtime.compiles(job, rows, device)
         self.network = Network(job, layout, label_mean, label_deviation).to(device)
-        epoch_steps = max(math.ceil(rows / job.train.epochs / job.train.batch_size), 1)
+        if epoch_steps is None:
+            epoch_steps = max(math.ceil(rows / job.train.epochs / job.train.batch_size), 1)
         self.tables = ShardedTables(
             job, layout, self.network.widths, device, node, gpu_bytes, traffic, epoch_steps
         )
@@ -76,7 +78,8 @@ class Trainer:
         self._masked = self.tables.machines.device == "cuda" and job.tables.optimizer != "adam"
 
     def step(self, batch: DeviceBatch, number: int, batch_rows: int, lr_scale: float = 1) -> None:
-        """Runs step `number`, counted from 0. `batch_rows` is the global batch's row count."""
+        """Runs step `number`, counted from 0. `batch_rows` is the global batch's row count, or
+        with groups what so many of them have on average."""
         bucket, exchange = self._bucket, self.tables.exchange
         self.tables.start_step(number, lr_scale)
         self._generator.manual_seed(hash((self.job.train.seed, number, self.rank)))
@@ -85,7 +88,8 @@ class Trainer:
         gradients = self.passes.gradients(batch, looked_up, batch_rows)
         self.clock.lap("dense")
 
-        bucket.start_summing(gradients, share=len(batch.labels) / batch_rows)
+        share = 1 / self.world if batch.grouping else len(batch.labels) / batch_rows
+        bucket.start_summing(gradients, share)
         exchange.send_gradients(gradients.sparse)
         is_finite = bucket.wait_for_sums()
         self.clock.lap("exchange")
@@ -100,14 +104,19 @@ class Trainer:
             bucket.wait_for_gradients()
 
     @torch.no_grad()
+    def head_inputs(self, batch: DeviceBatch) -> HeadInputs | None:
+        """As in scoring. None if this worker has no rows, though the lookup is a collective."""
+        looked_up = self.tables.exchange.look_up(batch.ids, self.clock)
+        return self.passes.inputs(batch, looked_up, bf16=False) if len(batch.labels) else None
+
+    @torch.no_grad()
     def logits(self, batch: DeviceBatch) -> Tensor:
         """[rows, tasks], in fp32, for this worker's rows."""
-        # A collective, even with no rows.
-        looked_up = self.tables.exchange.look_up(batch.ids, self.clock)
-        if not len(batch.labels):
+        inputs = self.head_inputs(batch)
+        if not inputs:
             return torch.empty_like(batch.labels)
         self.network.eval()
-        separate = self.network.separate_logits(*self.passes.inputs(batch, looked_up))
+        separate = self.network.separate_logits(*inputs)
         self.network.train()
         return self.network.joint(separate)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pydantic
 from pydantic import NonNegativeInt, model_validator
@@ -20,6 +21,7 @@ from ctrdist.config.features import (
 )
 from ctrdist.features import cells
 from ctrdist.features.bags import Items, ListSyntax, as_lists, items_of, places_in_row
+from ctrdist.features.cells import Cells
 from ctrdist.features.field_encoder import Array
 from ctrdist.features.keyed import KeyedFeature, KeyEncoder
 from ctrdist.features.layout import FieldColumns, Lookup
@@ -123,6 +125,21 @@ class MultiEncoder(KeyEncoder[Multi]):
             as_given=None if keys.as_given is None else keys.as_given[chosen],
         )
 
+    def uniform(self, column: Cells) -> pa.Array:
+        return self.uniform_lists(column, self._syntax)
+
+    def first_ids(self, column: Cells) -> pa.Array:
+        """Of a bag, its first id."""
+        items = items_of(column, self._syntax)
+        if self.feature.value_separator:
+            items = _split_pairs(items, self.feature.value_separator).ids
+        ids = super().first_ids(items)
+        present = np.flatnonzero(ids.is_valid())
+        rows, firsts = np.unique(items.rows[present], return_index=True)
+        places = np.full(len(column.array), -1)
+        places[rows] = present[firsts]
+        return ids.take(pa.array(places, mask=places < 0))
+
     def id_columns(
         self, parsed: Keys, ids: np.ndarray, names: FieldColumns, count: int
     ) -> dict[str, Array]:
@@ -145,9 +162,13 @@ class MultiEncoder(KeyEncoder[Multi]):
         recipe = super().recipe() | {key: getattr(self.feature, key) for key in keys}
         return recipe | {"values": self.field.second_column, "padding": self.padding}
 
-    def _entries(self, raw: Raw) -> _Entries:
+    @property
+    def _syntax(self) -> ListSyntax:
         feature = self.feature
-        syntax = ListSyntax(feature.separator, feature.printed_lists, feature.value_separator)
+        return ListSyntax(feature.separator, feature.printed_lists, feature.value_separator)
+
+    def _entries(self, raw: Raw) -> _Entries:
+        feature, syntax = self.feature, self._syntax
         known_ids = self.vocabulary.keys if self.state.old_spelling else None
         items = items_of(cells.cells(raw, self.field.column), syntax, known_ids)
         if feature.value_separator:

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 import pydantic
 
 from ctrdist.config.features import (
@@ -78,6 +79,9 @@ class _NumberEncoder(FieldEncoder[Numeric, Numbers]):
 
     def read_cells(self, column: Cells) -> Numbers:
         return Numbers(self.syntax.read(column))
+
+    def uniform(self, column: Cells) -> pa.Array:
+        return pa.array(self.syntax.read(column), from_pandas=True)
 
     def cell_writer(self) -> CellWriter | None:
         """Beside text, the float 1.348 would become text whose point marks the thousands."""

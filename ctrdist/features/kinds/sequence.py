@@ -12,6 +12,7 @@ import pydantic
 
 from ctrdist.config.features import (
     MAX_IDS,
+    Built,
     Feature,
     Field,
     JobMarkers,
@@ -23,6 +24,7 @@ from ctrdist.config.features import (
 from ctrdist.errors import suggestion
 from ctrdist.features import cells
 from ctrdist.features.bags import ListSyntax, as_lists, items_of, places_in_row
+from ctrdist.features.cells import Cells
 from ctrdist.features.field_encoder import Array
 from ctrdist.features.keyed import KeyEncoder
 from ctrdist.features.layout import FieldColumns, Lookup
@@ -46,6 +48,7 @@ class IdSequence(Feature):
     """The field of the candidate. The sequence uses that field's table."""
     beside: str | None = None
     """Another sequence of equal length, whose ids belong to the same events."""
+    built: Built | None = None
 
     @pydantic.model_validator(mode="after")
     def _has_a_target(self) -> Self:
@@ -56,7 +59,7 @@ class IdSequence(Feature):
     def fields(self, name: str) -> list[Field]:
         max_length = self.max_length or DEFAULT_LENGTH
         return [
-            Field(field_name, column, self, max_length=max_length)
+            Field(field_name, column, self, max_length=max_length, built=self.built)
             for field_name, column in self.field_columns(name)
         ]
 
@@ -70,6 +73,9 @@ class IdSequence(Feature):
             )
         target = targets[self.target].feature.linked(targets[self.target], fields)
         first = self._first(field, fields)
+        built = first.built if first else self.built
+        if self.built not in (None, built):
+            raise ValueError(f"{field.name!r} is built as {self.beside!r} is; drop its `built`")
         return dataclasses.replace(
             field,
             table=target.table,
@@ -79,6 +85,7 @@ class IdSequence(Feature):
             max_length=(first or field).max_length,
             target=target,
             beside=first,
+            built=built,
         )
 
     def _first(self, field: Field, fields: Sequence[Field]) -> Field | None:
@@ -103,7 +110,7 @@ class IdSequence(Feature):
 
     def usual_markers(self, job: JobMarkers) -> Markers:
         """The first sequence marks the padding for those beside it."""
-        return job.ids if self.beside else job.padded_lists
+        return job.ids if self.beside or self.built else job.padded_lists
 
     def lookups(self, field: Field, single: Lookup) -> list[Lookup]:
         group = f"sequence {field.name}"
@@ -131,7 +138,7 @@ class _SequenceKeys(Keys):
 class SequenceEncoder(KeyEncoder[IdSequence]):
     @functools.cached_property
     def padding(self) -> Padding:
-        if self.feature.missing is not None or self.field.beside:
+        if self.feature.missing is not None or self.field.beside or self.field.built:
             return {}
         # A history's real 0 also comes amid it, or as its target, and is counted there.
         return padding_of(self.field, self.state, while_counting=1)
@@ -154,6 +161,10 @@ class SequenceEncoder(KeyEncoder[IdSequence]):
             as_given=None if keys.as_given is None else keys.as_given[events.kept],
             events=events,
         )
+
+    def uniform(self, column: Cells) -> pa.Array:
+        syntax = ListSyntax(self.feature.separator, self.feature.printed_lists)
+        return self.uniform_lists(column, syntax)
 
     def id_columns(
         self, parsed: Keys, ids: np.ndarray, names: FieldColumns, count: int

@@ -11,6 +11,7 @@ import pydantic
 from ctrdist.config.features import MAX_IDS, DimKey, Feature, Field, SeparatorKey
 from ctrdist.errors import JobError
 from ctrdist.features import cells
+from ctrdist.features.bags import as_lists
 from ctrdist.features.cells import Cells
 from ctrdist.features.field_encoder import FieldEncoder, Fitted
 from ctrdist.features.parsed import Vectors
@@ -58,6 +59,10 @@ class VectorEncoder(FieldEncoder[Vector, Vectors]):
                 problem = f"has {numbers}, but the vector has {self._length:,}"
                 column.reject(lengths == wrong, problem)
         return Vectors(lengths, floats)
+
+    def uniform(self, column: Cells) -> pa.Array:
+        vectors = self.read_cells(column)
+        return as_lists(vectors.floats, vectors.lengths, is_null=vectors.lengths == 0)
 
     def fitter(self) -> "_UsualLength | None":
         return None if self._length else _UsualLength(self._length_name, self.field.column)

@@ -5,6 +5,7 @@ cluster's size. Ray Data would fix a stage's concurrency at the start.
 """
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -103,13 +104,21 @@ def _on_a_cpu() -> None:
 
 
 def _result(task: ray.ObjectRef) -> Any:
+    with own_errors():
+        return ray.get(task)
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
     """Raises our own errors without the pages of traceback that Ray wraps them in."""
     try:
-        return ray.get(task)
+        yield
     except ray.exceptions.RayError as error:
         cause: BaseException = error
         while isinstance(cause, ray.exceptions.RayTaskError):
             cause = cause.cause
+        if isinstance(cause, ray.exceptions.UserCodeException) and cause.__cause__:  # Ray Data's
+            cause = cause.__cause__
         if isinstance(cause, ray.exceptions.RayError):
             raise Lost(f"a data worker was lost ({str(cause).strip()[:300]})") from None
         if isinstance(cause, JobError | RunError | OSError):

@@ -74,7 +74,7 @@ def _execution(
             self._at_once = threading.Semaphore(ROUNDS_AT_ONCE)
 
         def __call__(self, block: pa.Table) -> pa.Table:
-            number = block["round"][0].as_py()
+            number = block["number"][0].as_py()
             pace.wait_for_turn(rounds.index(number))
             try:
                 with self._at_once:
@@ -101,15 +101,21 @@ def _execution(
     pace.close()
 
 
-def _dataset_of(rounds: range) -> "ray.data.Dataset":
-    """A block for each round's number."""
+def numbered_blocks(numbers: range) -> "ray.data.Dataset":
+    """A quiet dataset with a block for each number, and whose blocks are never split."""
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # until Ray 2.64
-    dataset = ray.data.from_blocks([pa.table({"round": [number]}) for number in rounds])
+    dataset = ray.data.from_blocks([pa.table({"number": [number]}) for number in numbers])
     context = dataset.context
     context.enable_progress_bars = False
     context.print_on_execution_start = False
     context.target_max_block_size = None
+    return dataset
+
+
+def _dataset_of(rounds: range) -> "ray.data.Dataset":
+    dataset = numbered_blocks(rounds)
+    context = dataset.context
     context.execution_options.preserve_order = True
     context.op_resource_reservation_enabled = False  # these two turn off Ray Data's backpressure
     context.downstream_capacity_backpressure_ratio = None

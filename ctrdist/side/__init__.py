@@ -1,0 +1,1 @@
+"""Side tables and built histories, as runs and bundles hold them: rows by key and time."""
