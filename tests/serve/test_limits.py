@@ -290,3 +290,27 @@ def test_a_bundle_that_found_the_temporary_folder_full_is_tried_again(
     assert served.model is first and "No space left" in logged[0]
     until(lambda: served.refresh() or served.model is not first)
     assert served.changes == {"loaded": 1, "refused": 0, "postponed": 1}
+
+
+def test_requests_that_wait_together_are_scored_together_as_each_is_alone(start):
+    rows = make_rows(6)
+    bodies = [{"rows": [row]} for row in rows] + [{"rows": rows[:2]}]
+    odd = [{"tags": ["t1:2"]}, {"user": 1e20}, {"user": True}, {"price": "cheap"}, {"price": 1e39}]
+    wrong = [{"rows": [rows[0] | cells]} for cells in odd] + [{"rows": [{"user": "u1"}]}, {}]
+    running = start()
+
+    def answers(bodies):
+        sent = [running.post(json.dumps(body).encode()) for body in bodies]
+        if not running.gate.is_set():
+            until(lambda: running.metric("ctrdist_queued") == len(bodies))
+            running.gate.set()
+        return [json.loads(answer(connection).text) for connection in sent]
+
+    alone = [answers([body])[0] for body in bodies + wrong]
+    for company in (bodies, bodies + wrong[:3], bodies + wrong):
+        running.blocks = 0
+        running.occupy()
+        for together, expected in zip(answers(company), alone, strict=False):
+            assert together.get("error") == expected.get("error")
+            assert together.get("scores") == pytest.approx(expected.get("scores"), abs=1e-6)
+        assert running.blocks == 2 or company is not bodies

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ctrdist.base.threads import REQUESTS, ahead
 from ctrdist.formats.files import Piece
 from ctrdist.prepare.joining import parts
-from ctrdist.prepare.joining.parts import ROWS_PER_MARK, Partitioned, PartOf, RowFile, Workspace
+from ctrdist.prepare.joining.parts import Partitioned, PartOf, RowFile, Workspace
 from ctrdist.prepare.joining.plan import SOURCES
 from ctrdist.prepare.joining.staging import SOURCE_SHIFT
 from ctrdist.prepare.row_notes import JoinedChunk, RowNotes
@@ -36,7 +36,7 @@ class LogRanges(NamedTuple):
 def log_ranges(rows: Partitioned) -> LogRanges:
     """They follow from the rows alone, so that the shards are the same on any engine."""
     row_bytes = 1 << (rows.size // sum(file.rows for file in rows.files)).bit_length()
-    stride = max(parts.PART_BYTES // (row_bytes * ROWS_PER_MARK), 1)
+    stride = max(parts.PART_BYTES // (row_bytes * parts.ROWS_PER_MARK), 1)
     marks = np.sort(np.array([mark for file in rows.files for mark in file.marks], np.int64))
     return LogRanges(np.union1d(marks[stride::stride], np.arange(len(SOURCES)) << SOURCE_SHIFT))
 

@@ -5,15 +5,18 @@ import time
 
 import pytest
 import ray
+from hypothesis import Phase, given, settings
 
 from ctrdist import api
 from ctrdist.config.job import Resources
 from ctrdist.errors import JobError
 from ctrdist.launch.on_ray import capacity, preflight
 from ctrdist.launch.on_ray.cluster import connected
+from ctrdist.launch.on_ray.shuffle import shuffle_on_ray
 from ctrdist.launch.on_ray.spread import spread
 from ctrdist.prepare.preparation import Preparation
 from tests.jobs import make_job, make_rows, write_csv
+from tests.prepare.test_joining import LOGS, assert_equals_the_double_loop
 
 pytestmark = pytest.mark.ray
 
@@ -28,6 +31,12 @@ def test_prepare(cluster, tmp_path):
     here = Preparation(make_job(tmp_path, run="here")).run()
     there = Preparation(make_job(tmp_path, run="there")).run(spread)
     assert (there.fingerprint, there.fields) == (here.fingerprint, here.fields)
+
+
+@settings(max_examples=2, phases=[Phase.generate])
+@given(events=LOGS)
+def test_joins_and_histories_equal_a_double_loop(cluster, events):
+    assert_equals_the_double_loop(events, 1500, spread, shuffle_on_ray)
 
 
 def test_cutting_waits_for_the_work_and_outlives_its_process(cluster, tmp_path):
