@@ -58,10 +58,11 @@ def main() -> None:
             )
             jobs = {"flat": flat, "grouped": changed(flat, {"data.group": "request"})}
             shards = (api.prepare(job).splits["train"].shards for job in jobs.values())
-            sizes = [sum(storage.find(uri)[0].size for uri in uris) / len(table) for uris in shards]
-            print(
-                f"{order}: {sizes[0]:.1f} and {sizes[1]:.1f} bytes a row, {sizes[1] / sizes[0]:.2f}×"
-            )
+            flat_bytes, grouped_bytes = [
+                sum(storage.find(uri)[0].size for uri in uris) / len(table) for uris in shards
+            ]
+            ratio = grouped_bytes / flat_bytes
+            print(f"{order}: {flat_bytes:.1f} and {grouped_bytes:.1f} bytes a row, {ratio:.2f}×")
         for name, job in jobs.items():
             storage.write(f"{folder}/{name}.yaml", job_text(job).encode())
         for layer in ("mean", "din"):

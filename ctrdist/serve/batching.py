@@ -7,7 +7,6 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
-from ctrdist.score.drift import Drift
 from ctrdist.score.predictor import Predictor, Scores
 from ctrdist.serve.protocols import Call, OutputScores
 
@@ -47,10 +46,8 @@ def scores_together(predictor: Predictor, calls: Mapping[int, Call]) -> dict[int
 def _scores_of(
     predictor: Predictor, company: Mapping[int, list[dict[str, Any]]]
 ) -> dict[int, OutputScores]:
-    drift = Drift({})
     all_rows = [row for rows in company.values() for row in rows]
-    by_output = _by_output(predictor, predictor.predict(all_rows, drift=drift))
-    predictor.drift.add(drift)
+    by_output = _by_output(predictor, predictor.predict(all_rows))
     scores = {}
     start = 0
     for number, rows in company.items():

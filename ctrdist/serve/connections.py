@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ctrdist.serve.limits import RETRY_SECONDS, Limits
 
@@ -105,7 +105,7 @@ class Connection(asyncio.BufferedProtocol):
         self, connections: Connections, app_state: dict[str, Any], arguments: dict[str, Any]
     ) -> None:
         self._connections = connections
-        self._http = H11Protocol(app_state=app_state | {STATE_KEY: self}, **arguments)
+        self._http = HttpToolsProtocol(app_state=app_state | {STATE_KEY: self}, **arguments)
         self._task: asyncio.Task[Any] | None = None
         """The task of the admitted request, while there is one."""
         self._unwanted_bytes = 0

@@ -50,6 +50,7 @@ class Queue(Generic[Item, Result]):
         self._waiting: list[Ticket[Item, Result]] = []
         """Oldest first."""
         self._is_scoring_tiny = False
+        self._is_gathering = False
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -71,17 +72,15 @@ class Queue(Generic[Item, Result]):
         ticket: Ticket[Item, Result] = Ticket(item, size, loop.create_future())
         self._bytes += size
         self._waiting.append(ticket)
-        self._start_work()
-        timer = None
-        if self._waiting and self._waiting[-1] is ticket:
-            timer = loop.call_later(self._limits.queue_seconds, self._expire, ticket)
+        if not self._is_gathering:
+            self._gather(0)
+        timer = loop.call_later(self._limits.queue_seconds, self._expire, ticket)
         try:
             return await ticket.result
         finally:
             ticket.abandoned.set()
             self._bytes -= size
-            if timer:
-                timer.cancel()
+            timer.cancel()
             if ticket.result.cancelled() and ticket in self._waiting:
                 self._waiting.remove(ticket)
 
@@ -92,6 +91,16 @@ class Queue(Generic[Item, Result]):
         if ticket in self._waiting and not ticket.result.done():
             self._waiting.remove(ticket)
             ticket.result.set_exception(Overloaded("the request waited too long for its turn"))
+
+    def _gather(self, waited_before: int) -> None:
+        """Starts work once a turn of the loop has brought no more requests. Nothing waits for a
+        timer, so a lone request loses only microseconds."""
+        waiting = len(self._waiting)
+        self._is_gathering = waited_before < waiting < self._limits.batch_requests
+        if self._is_gathering:
+            asyncio.get_running_loop().call_soon(self._gather, waiting)
+        else:
+            self._start_work()
 
     def _start_work(self) -> None:
         while self._free_threads and (tickets := self._next_tickets()):
@@ -127,7 +136,8 @@ class Queue(Generic[Item, Result]):
                     ticket.result.set_exception(error)
                 else:
                     ticket.result.set_result(done.result()[number])
-            self._start_work()
+            if not self._is_gathering:
+                self._gather(0)
 
         with contextlib.suppress(RuntimeError):  # the server has ended, and its loop is closed
             tickets[0].result.get_loop().call_soon_threadsafe(finish)

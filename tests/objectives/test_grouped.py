@@ -146,8 +146,8 @@ def test_batches_of_any_number_of_rows_compile_once(tmp_path):
 
 
 def test_compare_and_the_report_lead_with_ndcg(tmp_path):
-    changes = GROUPED | {"validation.metric": "ndcg@10", "train.epochs": 5, "tables.lr": 0.3}
-    api.train(log_job(tmp_path, events_of_day(0, 400), changes, "good"))
+    changes = GROUPED | {"validation.metric": "ndcg@10", "train.epochs": 2, "tables.lr": 0.3}
+    api.train(log_job(tmp_path, events_of_day(0, 1500), changes, "good"))
     api.train(log_job(tmp_path, None, changes | {"train.lr": 0, "tables.lr": 0}, "untrained"))
     rows = pd.DataFrame(events_of_day(1, 1000))
     report = api.compare(tmp_path / "untrained", tmp_path / "good", rows)
@@ -161,4 +161,5 @@ def test_compare_and_the_report_lead_with_ndcg(tmp_path):
     expected = [np.mean(gains) - margin, np.mean(gains) + margin]
     assert report["ndcg@10"]["interval"] == pytest.approx(expected, abs=1e-4)
     api.report([tmp_path / "untrained", tmp_path / "good"], tmp_path / "page.html")
-    assert "good is the best run, with a validation NDCG@10" in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert "good is better than untrained: its NDCG@10" in page

@@ -7,11 +7,21 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import requests
+
+from ctrdist.serve.batching import scores_alone
+from ctrdist.serve.live import ServedModel
+
+
+def answer(predictor, protocol, body, *arguments):
+    """What the server answers to a body in one of its protocols, without HTTP."""
+    call = protocol(ServedModel(predictor, ""), body, *arguments)
+    return call.answer(scores_alone(predictor, call, threading.Event())).content
 
 
 @dataclass

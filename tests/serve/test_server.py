@@ -12,10 +12,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from ctrdist import Predictor, api
 from ctrdist.serve import protocols
 from ctrdist.serve.limits import MAX_BRACKETS, MAX_BYTES
-from ctrdist.serve.live import ServedModel
 from tests.jobs import make_job, make_rows
 from tests.rankers import ranker_rows
-from tests.serve.served import served, switch
+from tests.serve.served import answer, served, switch
 
 TOKEN = "a-test-token"
 ROWS = make_rows(20, seed=4)
@@ -152,19 +151,17 @@ def test_only_health_needs_no_token(server, given):
 
 
 def test_each_task_has_its_scores_in_both_protocols(ranker_bundle):
-    def call(content):
-        return protocols.Call(
-            ServedModel(predictor, ""), json.dumps(content).encode(), threading.Event()
-        )
+    def ask(protocol, content, *arguments):
+        return answer(predictor, protocol, json.dumps(content).encode(), *arguments)
 
     predictor, rows = Predictor(ranker_bundle), ranker_rows(3, seed=1)
     expected = {task: own.tolist() for task, own in predictor.predict(rows).items()}
-    assert protocols.score(call({"rows": rows})).content["scores"] == expected
+    assert ask(protocols.score, {"rows": rows})["scores"] == expected
     inputs = [
         {"name": c, "shape": [3], "datatype": "BYTES", "data": [r[c] for r in rows]}
         for c in predictor.encoder.columns
     ]
-    outputs = protocols.infer(call({"inputs": inputs}), "ctrdist", None).content["outputs"]
+    outputs = ask(protocols.infer, {"inputs": inputs}, "ctrdist", None)["outputs"]
     assert {own["name"].removeprefix("score_"): own["data"] for own in outputs} == expected
 
 

@@ -1,7 +1,6 @@
 """Each route takes and refuses the values that `Predictor.predict` does, and scores them alike."""
 
 import json
-import threading
 import uuid
 
 import numpy as np
@@ -13,7 +12,7 @@ from tritonclient.utils import np_to_triton_dtype
 import ctrdist
 from ctrdist.errors import JobError
 from ctrdist.serve import protocols
-from ctrdist.serve.live import ServedModel
+from tests.serve.served import answer
 
 RAW_IDS = [b"\xff\xfe", b"\x80", uuid.UUID(int=1).bytes, b"a\x00"]
 FEATURES = {
@@ -56,10 +55,6 @@ def predictor(tmp_path_factory):
     return ctrdist.fit(rows, label="label", valid=rows, job=job, run_dir=folder / "run").predictor
 
 
-def call(predictor, body):
-    return protocols.Call(ServedModel(predictor, ""), body, threading.Event())
-
-
 def through_tensors(predictor, column, values, binary):
     arrays = {name: np.array([value], object) for name, value in USUAL.items()}
     arrays |= {"number": np.array([USUAL["number"]]), column: values}
@@ -72,12 +67,12 @@ def through_tensors(predictor, column, values, binary):
     outputs = [triton.InferRequestedOutput("score", binary_data=False)]
     body, json_bytes = triton.InferenceServerClient.generate_request_body(inputs, outputs)
     header = str(json_bytes) if json_bytes else None
-    return protocols.infer(call(predictor, body), "ctrdist", header).content["outputs"][0]["data"]
+    return answer(predictor, protocols.infer, body, "ctrdist", header)["outputs"][0]["data"]
 
 
 def through_score(predictor, column, values):
     rows = [USUAL | {column: value} for value in values.tolist()]
-    return protocols.score(call(predictor, json.dumps({"rows": rows}).encode())).content["scores"]
+    return answer(predictor, protocols.score, json.dumps({"rows": rows}).encode())["scores"]
 
 
 def through_python(predictor, column, values):
@@ -121,4 +116,4 @@ def test_a_uuid_whose_bytes_happen_to_be_utf8_gets_its_row(predictor):
 def test_a_json_number_that_its_datatype_cannot_hold_is_refused(predictor, datatype, number):
     inputs = [{"name": "number", "shape": [1], "datatype": datatype, "data": [number]}]
     with pytest.raises(JobError, match=f"'number' has a number too large for {datatype}"):
-        protocols.infer(call(predictor, json.dumps({"inputs": inputs}).encode()), "ctrdist", None)
+        answer(predictor, protocols.infer, json.dumps({"inputs": inputs}).encode(), "ctrdist", None)
