@@ -65,19 +65,17 @@ def _records(call: Call) -> list[dict[str, Any]]:
 def _form(rows: list[dict[str, Any]]) -> Hashable | None:
     """Equal for rows whose cells, in one column, are read as they are alone: plain values, and
     lists of them in the same columns. None if other cells might change how they are read."""
+    values = [cell for row in rows for cell in row.values()]
+    types = set(map(type, values))
     list_columns = set()
-    values: list[Any] = []
-    for row in rows:
-        for name, cell in row.items():
-            if type(cell) is list:
-                list_columns.add(name)
-                values += cell
-            else:
-                values.append(cell)
-    if not _PLAIN.issuperset(map(type, values)):
+    if list in types:
+        list_columns = {name for row in rows for name, cell in row.items() if type(cell) is list}
+        values = [value for cell in values for value in (cell if type(cell) is list else [cell])]
+        types = set(map(type, values))
+    if not types <= _PLAIN:
         return None
     # Among text, such a float would pass for an exact id.
-    if any(abs(value) >= _EXACT_FLOATS for value in values if type(value) is float):
+    if float in types and any(abs(x) >= _EXACT_FLOATS for x in values if type(x) is float):
         return None
     return ("lists", *sorted(list_columns))
 

@@ -9,7 +9,7 @@ import contextlib
 import resource
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -142,9 +142,8 @@ class Connection(asyncio.BufferedProtocol):
         self._transport.abort()  # `close` would wait for a client that reads nothing
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport)
-        self._transport = transport
-        self._http.connection_made(transport)
+        self._transport = cast(asyncio.Transport, transport)
+        self._http.connection_made(self._transport)
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -74,7 +74,7 @@ class Server(uvicorn.Server):
         self.routes = Routes(live, token, name, log, limits, lambda: not self.should_exit)
         config = uvicorn.Config(
             self.routes.application(),
-            loop="asyncio",
+            loop="uvloop",
             http=Connections(limits).protocol,  # type: ignore[arg-type]  # it only calls this
             ws="none",
             log_level="warning",
