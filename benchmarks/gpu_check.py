@@ -32,6 +32,7 @@ PARTS = {
     "plans": f"{PYTEST} tests/tables/test_cuda_plans.py",  # includes host-memory tables
     "syncs": f"{PYTEST} tests/train/test_syncs.py",
     "rankers": f"{PYTEST} tests/train/test_rankers.py",  # histories, tasks and vectors
+    "groups": f"{PYTEST} tests/objectives/test_grouped.py",
     "speed-65536": f"{SPEED} 65536",
     "steps": f"{PYTEST} tests/tables/test_tables.py tests/train/test_step.py",
     "memory": f"{PYTEST} tests/tables/test_memory.py tests/tables/test_torchrec_internals.py",

@@ -40,8 +40,8 @@ class Served:
 
 
 @contextlib.contextmanager
-def served(bundle, token=None):
-    command = [sys.executable, "-m", "ctrdist", "serve", str(bundle), "--port", "0"]
+def served(bundle, token=None, options=()):
+    command = [sys.executable, "-m", "ctrdist", "serve", str(bundle), "--port", "0", *options]
     environment = os.environ | ({"CTRDIST_TOKEN": token} if token else {})
     with (
         tempfile.NamedTemporaryFile() as file,
