@@ -136,8 +136,6 @@ class Data(Section):
                 raise ValueError(f"`{split}` names files, so `split` can't make that split too")
         if self.negative and not self.positive:
             raise ValueError("`negative` needs `positive`")
-        if self.split.last_of and not self.time:
-            raise ValueError("`split.last_of` needs `time`: the column that orders the events")
         return self
 
     @property

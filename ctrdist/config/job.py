@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -18,7 +18,15 @@ from pydantic import (
 from ctrdist.config.data import Data
 from ctrdist.config.features import Feature, check_fields, fields_of
 from ctrdist.config.legacy import LegacyRule
-from ctrdist.config.model import HEADS, Model, head_settings
+from ctrdist.config.model import (
+    HEADS,
+    RETRIEVERS,
+    Model,
+    NextItemModel,
+    RetrievalModel,
+    head_settings,
+)
+from ctrdist.config.retrieval import RetrievalSettings
 from ctrdist.config.section import Affects, Place, Section
 from ctrdist.config.tasks import OBJECTIVES, Task, TaskName, TaskSettings, tasks_of
 from ctrdist.config.training import Tables, Train, Validation
@@ -119,6 +127,7 @@ class Job(Section):
     """A folder or an `s3://` URI for everything that the run writes."""
     task: Annotated[str, OBJECTIVES] = "binary"
     """The [objective](models.md#objectives): what kind of thing the label is."""
+    retrieval: RetrievalSettings | None = None
     data: Data
     features: dict[str, Feature] = Field(min_length=1)
     tasks: dict[TaskName, TaskSettings] = Field(default_factory=dict)
@@ -135,6 +144,16 @@ class Job(Section):
     legacy: Annotated[tuple[LegacyRule, ...], Affects.ROWS] = ()
     """Rules of older formats that a stored model or run rests on. ctrdist sets this itself."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_retrieval_model(cls, tree: Any) -> Any:
+        if not isinstance(tree, dict) or tree.get("task") != "retrieval":
+            return tree
+        model = tree.get("model", {})
+        if not isinstance(model, dict):
+            return tree
+        return tree | {"model": {"name": RetrievalModel().name} | model}
+
     @field_validator("features")
     @classmethod
     def _fields_agree(cls, features: dict[str, Feature]) -> dict[str, Feature]:
@@ -146,6 +165,27 @@ class Job(Section):
     def _tasks_agree(cls, tasks: dict[str, TaskSettings]) -> dict[str, TaskSettings]:
         tasks_of(tasks)
         return tasks
+
+    @model_validator(mode="after")
+    def _fits_retrieval(self) -> Self:
+        if self.task != "retrieval":
+            if self.retrieval or isinstance(self.model, RetrievalModel):
+                key = "retrieval" if self.retrieval else f"model.name: {self.model.name}"
+                raise ValueError(f"{key} needs `task: retrieval`")
+            return self
+        if not self.retrieval:
+            raise ValueError(
+                "`task: retrieval` needs the columns retrieval.user and retrieval.item"
+            )
+        if not isinstance(self.model, RetrievalModel):
+            raise ValueError(f"model.name: retrieval takes {', '.join(RETRIEVERS)}")
+        given = {"data.group": self.data.group, "data.label": self.data.label != "label"}
+        if stray := [key for key, is_given in given.items() if is_given]:
+            raise ValueError(f"{stray[0]} does not apply to retrieval, where each row is an event")
+        self.retrieval.check_fields(fields_of(self.features))
+        if self.predicts_next_items:
+            self.retrieval.events_field(fields_of(self.features))
+        return self
 
     @model_validator(mode="after")
     def _tasks_replace_the_label(self) -> Self:
@@ -175,7 +215,7 @@ class Job(Section):
         for name in self.tables.pin:
             if name not in tables:
                 raise ValueError(f"tables.pin: no table {name!r}; {suggestion(name, tables)}")
-        for task in self.all_tasks:
+        for task in () if self.retrieval else self.all_tasks:
             if any(field.column.casefold() == task.label.casefold() for field in fields):
                 raise ValueError(f"features: {task.label!r} is the label, so it can't be a field")
         return self
@@ -203,8 +243,14 @@ class Job(Section):
             raise ValueError(f"train.loss: {loss} needs data.group: the column of the request")
         if loss != "pointwise" and not any(task.binary for task in self.all_tasks):
             raise ValueError(f"train.loss: {loss} is for clicks, and no task is binary")
+        if self.data.time or self.retrieval:  # whose events are otherwise in the files' order
+            return self
+        if self.data.split.last_of:
+            raise ValueError(
+                "data: `split.last_of` needs `time`: the column that orders the events"
+            )
         built = [field.name for field in fields_of(self.features) if field.built]
-        if built and not self.data.time:
+        if built:
             raise ValueError(
                 f"features: {built[0]!r} is built, which needs data.time: the column that orders "
                 "the events"
@@ -225,7 +271,18 @@ class Job(Section):
 
     def without_head(self) -> Self:
         """Enough to prepare rows with. Unpickling it imports no head, and so no torch."""
-        return self.model_copy(update={"model": Model(dim=self.model.dim)})
+        kind = NextItemModel if self.predicts_next_items else Model
+        return self.model_copy(update={"model": kind(dim=self.model.dim)})
+
+    def at_top(self, top: int) -> Self:
+        """For retrieval, the job whose metrics are at this k."""
+        if not self.retrieval:
+            return self
+        return self.model_copy(update={"validation": Validation(metric=f"ndcg@{top}")})
+
+    @property
+    def predicts_next_items(self) -> bool:
+        return isinstance(self.model, NextItemModel)
 
     @property
     def folder(self) -> RunFolder:
@@ -253,14 +310,16 @@ class Job(Section):
         """A job without `tasks` has one task, which `task` and `data` describe."""
         if self.tasks:
             return tasks_of(self.tasks)
+        label = self.retrieval.item if self.retrieval else self.data.label
         only = Task(
-            name=self.data.label,
-            label=self.data.label,
+            name=label,
+            label=label,
             kind=self.task,
             positive=self.data.positive,
             negative=self.data.negative,
             key="data",
             needs_every_label=True,
+            top=self.validation.top if self.retrieval else None,
         )
         return (only,)
 

@@ -47,6 +47,11 @@ HEADS: Parts[Any] = Parts(
     },
 )
 """Each is an `nn.Module` whose `Settings` is a subclass of `Model`."""
+RETRIEVERS: Parts[Any] = Parts(
+    "ctrdist.model.retrievers",
+    {"two_tower": "two_tower:TwoTower", "sasrec": "sasrec:SASRec", "hstu": "hstu:HSTU"},
+)
+"""The same for `task: retrieval`, with subclasses of `RetrievalModel`."""
 _CUSTOM = "a head of your own"
 
 
@@ -74,7 +79,7 @@ class Model(Section):
     """The head whose trained run `init_from` must name."""
 
     name: Annotated[str, HEADS] = "deepfm"
-    """The built-in head. Under five million rows, the default [may be `nfm`](defaults.md)."""
+    """The head: by default [often `nfm`](defaults.md). [Retrieval](retrieval.md) has its own."""
     head: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
     """A head of your own, as `module:Class`. It overrides `name`, and gets every head's keys."""
     dim: int = Field(default=16, ge=1, le=1020)
@@ -92,7 +97,8 @@ class Model(Section):
 
     @classmethod
     def variants(cls) -> Mapping[str, type["Model"]]:
-        return {name: head.Settings for name, head in HEADS.items()} | {_CUSTOM: CustomModel}
+        built_in = {name: head.Settings for name, head in (*HEADS.items(), *RETRIEVERS.items())}
+        return built_in | {_CUSTOM: CustomModel}
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(
@@ -138,6 +144,20 @@ class CustomModel(DeepModel):
     """Free-form settings."""
 
 
+class RetrievalModel(Model):
+    name: Annotated[str, RETRIEVERS] = "two_tower"
+    layers: int = Field(default=2, ge=0, le=64)
+    """The number of residual blocks. The default [follows the model](retrieval.md#defaults)."""
+    dropout: Annotated[float, Affects.TRAINING] = Field(default=0, ge=0, lt=1)
+    """The dropout probability."""
+    temperature: Annotated[PositiveFloat, Affects.TRAINING] = 0.1
+    """The loss takes the cosine of a user and an item, divided by this, as their logit."""
+
+
+class NextItemModel(RetrievalModel):
+    """It reads a user's events in their order, and is trained on all of them in one pass."""
+
+
 def head_settings(given: Any, info: ValidationInfo | None = None) -> Any:
     """Validates a `model` section as the settings of the head that it names."""
     if not isinstance(given, Mapping):
@@ -147,6 +167,8 @@ def head_settings(given: Any, info: ValidationInfo | None = None) -> Any:
         settings = pkgutil.resolve_name("ctrdist.model.heads.custom:EveryHeadsKeys")
     elif isinstance(name, str) and name in HEADS:
         settings = HEADS[name].Settings
+    elif isinstance(name, str) and name in RETRIEVERS:
+        settings = RETRIEVERS[name].Settings
     else:
         return Model.model_validate(given)  # which refuses the name
     context = info.context if info else None

@@ -20,6 +20,7 @@ OBJECTIVES: Parts[type["Objective"]] = Parts(
         "binary": "binary:Binary",
         "regression": "regression:Regression",
         "poisson": "poisson:Poisson",
+        "retrieval": "retrieval:Retrieval",
     },
 )
 TaskName = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -43,6 +44,8 @@ class TaskSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.kind == "retrieval":
+            raise ValueError("retrieval is a job of its own; write `task: retrieval`")
         if (self.after or self.positive) and not OBJECTIVES[self.kind].is_binary:
             raise ValueError(f"`after` and `positive` don't apply to {self.kind}")
         if self.negative and not self.positive:
@@ -67,10 +70,12 @@ class Task:
     weight: float = 1
     after: int | None = None
     """The number of the task that it is conditional on."""
+    top: int | None = None
+    """For retrieval, the k of its metrics."""
 
     @property
     def objective(self) -> "Objective":
-        return _objective(self.kind)
+        return _objective(self.kind, self.top)
 
     @property
     def binary(self) -> bool:
@@ -78,8 +83,8 @@ class Task:
 
 
 @functools.cache
-def _objective(kind: str) -> "Objective":
-    return OBJECTIVES[kind]()
+def _objective(kind: str, top: int | None) -> "Objective":
+    return OBJECTIVES[kind]().at_top(top) if top else OBJECTIVES[kind]()
 
 
 def tasks_of(settings: Mapping[str, TaskSettings]) -> tuple[Task, ...]:

@@ -1,5 +1,6 @@
 """The sections that say how a model learns: `train`, `tables` and `validation`."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
@@ -140,3 +141,9 @@ class Validation(Section):
     """Multiply all learning rates by this factor on a plateau."""
     plateau_patience: PositiveInt = 1
     """N validations without improvement count as a plateau."""
+
+    @property
+    def top(self) -> int | None:
+        """The k of a metric such as `ndcg@10`."""
+        match = re.fullmatch(r"\w+@([1-9]\d{0,8})", self.metric or "")
+        return int(match[1]) if match else None

@@ -13,6 +13,7 @@ from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.files import find_files
 from ctrdist.resume.settings import inherited_rules, without_rates
 from ctrdist.stored.run_folder import RunFolder
+from ctrdist.suggest.retrieval import held_out_events
 from ctrdist.suggest.sizing import held_out_share, training_rows
 
 
@@ -44,7 +45,8 @@ def update_job(
     chooses_held_out_rows = job.data.valid or job.data.split.model_fields_set - {"seed", "test"}
     if chooses_held_out_rows:
         return job
-    return changed(job, {"data.split.valid": held_out_share(training_rows(job))})
+    share_of = held_out_events if job.retrieval else held_out_share
+    return changed(job, {"data.split.valid": share_of(training_rows(job))})
 
 
 def _fresh_keys(old: Job, run: str, data: Sequence[str], new_run: str) -> Tree:

@@ -23,7 +23,7 @@ def model_files(path: str, opened: BundleManifest | None) -> dict[str, bytes]:
     run = RunFolder(path)
     checkpoint_uri = use_outcome(path, lambda checkpoint: checkpoint.uri, discard)
     uris = [file.uri for file in (*storage.find(checkpoint_uri), *storage.find(run.side))]
-    uris += [uri for uri in (run.result, run.profile, run.baseline) if storage.exists(uri)]
+    uris += filter(storage.exists, (run.result, run.profile, run.baseline, run.typical_users))
     return {uri.removeprefix(f"{path}/"): storage.read(uri) for uri in uris}
 
 

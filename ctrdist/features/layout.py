@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from ctrdist.config.job import Job
 FIELDS, CROSSES, TRAIN_ONLY = "fields", "crosses", "train_only"
 """Groups of inputs: the embeddings of `model.dim`, and two groups of weights that are added to the
 logits. Each other `dim` makes a group too, and so does each sequence."""
+SUMMED = "summed"
+"""In retrieval, this begins the group of a sequence whose embeddings are added up."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Layout:
     """The fields that joined a trained model. They are the last of their kind."""
     is_grouped: bool = False
     """Whether a shard's record is a group of rows. See `prepare.grouped`."""
+    item_fields: tuple[str, ...] = ()
+    """For retrieval, those of the item's tower. A batch has them for its candidates."""
 
     @functools.cached_property
     def lookup_columns(self) -> tuple[LookupColumns, ...]:
@@ -194,17 +198,38 @@ def layout_of(
     Without them, those tables have no rows, and vectors have one float."""
     fields = ordered_fields(job)
     lookups = tuple(lookup for field in fields for lookup in _lookups(field, job.model.dim))
+    histories = side_by_side(fields)
+    item_fields: tuple[str, ...] = ()
+    if job.retrieval:
+        item_fields = tuple(field.name for field in job.retrieval.item_tower(fields))
+        events = job.retrieval.events_field(fields).name if job.predicts_next_items else None
+        histories = [sequences for sequences in histories if sequences[0].name == events]
+        in_order = [field.name for sequences in histories for field in sequences]
+        lookups = tuple(_in_its_tower(lookup, item_fields, in_order) for lookup in lookups)
     numbers = {lookup.field: i for i, lookup in enumerate(lookups)}
     return Layout(
         lookups,
         numbers=tuple(field.name for field in fields if field.is_number or field.has_rank),
         tables={f.table: f.hash_size or (rows[f.table] if rows else 0) for f in fields if f.table},
-        histories=tuple(_history(sequences, numbers) for sequences in side_by_side(fields)),
+        histories=tuple(_history(sequences, numbers) for sequences in histories),
         vectors={f.name: lengths[f.name] if lengths else 1 for f in fields if f.is_vector},
         labels=label_columns(job),
         added=tuple(field.name for field in fields if field.feature.added),
-        is_grouped=bool(job.data.group),
+        is_grouped=bool(job.data.group) or job.predicts_next_items,
+        item_fields=item_fields,
     )
+
+
+def _in_its_tower(
+    lookup: Lookup, item_fields: Collection[str], in_order: Collection[str]
+) -> Lookup:
+    """A cross is an embedding like any other, and a sequence that is not read `in_order` a bag."""
+    if lookup.field in in_order:
+        return lookup
+    if lookup.is_sequence:
+        return dataclasses.replace(lookup, is_sequence=False, group=f"{SUMMED} {lookup.field}")
+    tower = "item" if lookup.field in item_fields else "user"
+    return dataclasses.replace(lookup, group=f"{tower} {lookup.dim or FIELDS}")
 
 
 def _history(sequences: list[Field], lookup_numbers: Mapping[str, int]) -> History:

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
+
+import safetensors.torch
 
 from ctrdist import storage
 from ctrdist.base.console import Logger
@@ -12,7 +15,7 @@ from ctrdist.launch.gate import check_new_model
 from ctrdist.launch.start import restore
 from ctrdist.metrics.reports import Report
 from ctrdist.stored.chain import read_chain
-from ctrdist.train.baseline import measure_baseline
+from ctrdist.train.baseline import measure_baseline, typical_users
 from ctrdist.train.evidence import Evidence, evaluate, evidence_on
 from ctrdist.train.health import CHECKED_ROWS, Health
 from ctrdist.train.metrics_log import MetricsLog
@@ -42,14 +45,13 @@ def finish(
         if split in spec.prepared.splits:
             evidence[split] = evidence_on(spec, trainer, split)
             health.check_scores(progress, evidence[split].metrics, split)
-    sample = spec.held_out("train", trainer.rank, trainer.world, CHECKED_ROWS)
-    training_sample = evaluate(trainer, sample).report()
+    training_sample = evaluate(spec, trainer, "train", CHECKED_ROWS).report()
     health.check_scores(progress, training_sample, "train")
     if "valid" in evidence:
         if spec.update:
             check_new_model(spec, evidence["valid"], log)
         _warn_of_a_high_loss(evidence["valid"].metrics, log)
-    baseline = measure_baseline(spec, trainer)
+    write_typical_rows = _typical_rows(spec, trainer)
     if not metrics_log:
         return
 
@@ -72,9 +74,18 @@ def finish(
     curves = {split: evidence[split].curves if split in evidence else None for split in _HELD_OUT}
     metrics_log.store()
     storage.remove(spec.job.folder.failure)
-    baseline.write(spec.job.folder.baseline)
+    write_typical_rows()
     storage.write_json(spec.job.folder.curves, curves)
     storage.write_json(spec.job.folder.result, result)
+
+
+def _typical_rows(spec: RunSpec, trainer: Trainer) -> Callable[[], None]:
+    """Every rank measures what `export` needs of the training rows. One writes it."""
+    folder = spec.job.folder
+    if spec.job.retrieval:
+        content = safetensors.torch.save({"users": typical_users(spec, trainer)})
+        return functools.partial(storage.write, folder.typical_users, content)
+    return functools.partial(measure_baseline(spec, trainer).write, folder.baseline)
 
 
 def _restore_best(trainer: Trainer, progress: Progress, log: Logger) -> str:

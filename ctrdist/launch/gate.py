@@ -19,6 +19,7 @@ from ctrdist.metrics.reports import Report
 from ctrdist.prepare.shards import BEFORE, BEFORE_VALID
 from ctrdist.stored.chain import HeldOutResult, read_chain, write_chain
 from ctrdist.train.evidence import Evidence, evaluate, evidence_on
+from ctrdist.train.health import CHECKED_ROWS
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
 
@@ -27,10 +28,15 @@ _SHOWN_FINDINGS = 6
 
 def check_day(spec: RunSpec, trainer: Trainer, log: Logger) -> None:
     """`trainer` holds the earlier model. Also records how that does on the held-out rows."""
-    before = evaluate(trainer, spec.held_out(BEFORE, trainer.rank, trainer.world)).report()
     baseline = None
     if BEFORE_VALID in spec.prepared.splits:
         baseline = _result_of(evidence_on(spec, trainer, BEFORE_VALID))
+    if not spec.job.retrieval:
+        before = evaluate(spec, trainer, BEFORE).report()
+    elif baseline:  # holding all rows against all items could take longer than the training
+        before = baseline.metrics
+    else:
+        before = evaluate(spec, trainer, BEFORE, CHECKED_ROWS).report()
     refusal = None
     if dist.get_rank() == 0:
         problem = "the new rows are unlike those before them"

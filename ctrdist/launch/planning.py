@@ -7,9 +7,8 @@ from ctrdist.config.job import Job
 from ctrdist.errors import JobError
 from ctrdist.features.encoder import Encoder
 from ctrdist.launch.resolve import preparation_for
-from ctrdist.loading.batch import Reading
 from ctrdist.loading.traffic import traffic_of
-from ctrdist.model.network import Network
+from ctrdist.model.towers import network_of
 from ctrdist.prepare.shards import Prepared
 from ctrdist.prepare.summary import aligned
 from ctrdist.resume.settings import settled
@@ -17,7 +16,7 @@ from ctrdist.tables.machines import Machines
 from ctrdist.tables.placement import plan_tables
 from ctrdist.tables.plan import PlacedTable, Plan
 from ctrdist.train import runtime
-from ctrdist.train.spec import training_order
+from ctrdist.train.spec import training_reading
 
 
 def plan_for(
@@ -41,12 +40,10 @@ def plan_for(
     prepared = _prepared(job)
     if not prepared:
         layout = Encoder(job, {}).layout
-        return plan_tables(job, layout, Network(job, layout).widths, machines, None)
+        return plan_tables(job, layout, network_of(job, layout).widths, machines, None)
     layout = prepared.layout(job)
-    order = training_order(job, prepared)
-    shards = tuple(prepared.splits["train"].shards)
-    traffic = traffic_of(Reading(shards, layout, order, 0, machines.world, range(order.steps)))
-    return plan_tables(job, layout, Network(job, layout).widths, machines, traffic)
+    traffic = traffic_of(training_reading(job, prepared, layout, 0, machines.world, range(0)))
+    return plan_tables(job, layout, network_of(job, layout).widths, machines, traffic)
 
 
 def describe(plan: Plan) -> str:

@@ -19,7 +19,7 @@ from ctrdist.daily.source import (
 from ctrdist.errors import JobError
 from ctrdist.features.layout import layout_of
 from ctrdist.launch import folder
-from ctrdist.model.network import Network
+from ctrdist.model.towers import network_of
 from ctrdist.prepare.preparation import Preparation
 from ctrdist.prepare.shards import Prepared
 from ctrdist.resume import compatibility, inputs
@@ -51,7 +51,7 @@ def preparation_for(job: Job, log: Logger) -> Preparation:
 
 def check_model(job: Job) -> None:
     """Builds the head once here, so that its errors show before the data is read."""
-    Network(job, layout_of(job))
+    network_of(job, layout_of(job))
 
 
 def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logger) -> RunSpec:
@@ -81,7 +81,7 @@ def resolve_run(job: Job, prepare: Callable[[Preparation], Prepared], log: Logge
         training_data=prepared.training_fingerprint,
         encoder=encoder.fingerprint,
         epoch_steps=training_order(job, prepared).steps,
-        widths=Network(job, encoder.layout).widths,
+        widths=network_of(job, encoder.layout).widths,
         shares=prepared.shares,
     )
     if resumed and not same_rows(origin, resumed.origin, prepared, log):

@@ -15,6 +15,7 @@ from ctrdist.checkpoint.stored import Checkpoint, committed, manifest_file, open
 from ctrdist.checkpoint.together import Report, together
 from ctrdist.config.job import Job
 from ctrdist.launch.gate import check_day
+from ctrdist.model.network import Network
 from ctrdist.tables.decay import Scales
 from ctrdist.tables.first_values import rows_between
 from ctrdist.tables.slices import Part, TensorName, TensorSlice
@@ -96,7 +97,8 @@ def start_from_another_run(
 def _keep_probabilities(trainer: Trainer, source: Checkpoint) -> None:
     """The logits of training are those of the sampled rows, so another rate moves the bias."""
     ratio = source.origin.job.data.keep_negatives / trainer.job.data.keep_negatives
-    trainer.network.bias.data += math.log(ratio)
+    if isinstance(trainer.network, Network):
+        trainer.network.bias.data += math.log(ratio)
 
 
 def _start_update(spec: RunSpec, trainer: Trainer, log: Logger, on_progress: Report) -> None:

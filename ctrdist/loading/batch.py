@@ -10,13 +10,35 @@ import numpy as np
 import pyarrow as pa
 
 from ctrdist.base.threads import ahead
+from ctrdist.features.events import ITEM_KEY, SEEN_KEYS
 from ctrdist.features.layout import Layout, LookupColumns
 from ctrdist.loading.order import Order, Turn
+from ctrdist.objectives.retrieval import Candidates
 from ctrdist.prepare.grouped import unfolded
 from ctrdist.prepare.shards import read_row_groups
 
 ROUNDS_AT_ONCE = 2
 """Two, so that a reader decodes one round while it waits for storage to deliver the next."""
+
+
+class BatchLookup(NamedTuple):
+    """One lookup's part of a batch."""
+
+    ids: np.ndarray
+    values: np.ndarray | None
+    lengths: np.ndarray | None
+    """[rows]. None if the lookup has one id in every row."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.ids if self.lengths is None else self.lengths)
+
+
+class Events(NamedTuple):
+    """What retrieval has of each row. See `features.events`."""
+
+    items: np.ndarray
+    seen: pa.Array
 
 
 class Batch(NamedTuple):
@@ -38,15 +60,10 @@ class Batch(NamedTuple):
     history_rows: tuple[np.ndarray, ...] = ()
     """With groups, [rows] for each history: the row that holds this row's, which has no ids if
     that is another."""
-
-
-class BatchLookup(NamedTuple):
-    """One lookup's part of a batch."""
-
-    ids: np.ndarray
-    values: np.ndarray | None
-    lengths: np.ndarray | None
-    """[rows]. None if the lookup has one id in every row."""
+    events: Events | None = None
+    candidates: Candidates | None = None
+    item_lookups: Mapping[int, BatchLookup] | None = None
+    """By the lookup's number: the candidates' ids, which stand in for the rows' own."""
 
 
 def by_lookup(batch: Batch, layout: Layout) -> list[BatchLookup]:
@@ -61,6 +78,21 @@ def by_lookup(batch: Batch, layout: Layout) -> list[BatchLookup]:
         values = None if batch.values is None else batch.values[start:stop]
         parts.append(BatchLookup(batch.ids[start:stop], values, lengths))
         start = stop
+    return [(batch.item_lookups or {}).get(number, part) for number, part in enumerate(parts)]
+
+
+def lookups_in(
+    columns: Mapping[str, pa.Array], layout: Layout, rows: int
+) -> dict[int, BatchLookup]:
+    """Those that some encoded columns have, by their number."""
+    parts = {}
+    for number, names in enumerate(layout.lookup_columns):
+        if names.ids in columns:
+            lookup = _encoded_lookup(columns, names)
+            span = lookup.span(slice(0, rows))
+            lengths = None if lookup.offsets is None else np.diff(lookup.offsets)
+            values = lookup.values_in(span) if layout.valued else None
+            parts[number] = BatchLookup(lookup.ids[span], values, lengths)
     return parts
 
 
@@ -87,7 +119,7 @@ class _EncodedLookup(NamedTuple):
 def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int]) -> Iterator[Batch]:
     """Cuts a shard's records, which are rows or groups, into batches of `counts[i]` of them."""
     if not table:
-        yield from (_empty_batch(layout) for _ in counts)
+        yield from (empty_batch(layout) for _ in counts)
         return
     columns = {name: _one_array(table[name]) for name in table.column_names}
     sizes = None
@@ -116,7 +148,12 @@ def pack(table: pa.Table | None, layout: Layout, counts: Iterable[int]) -> Itera
             weights=None if weights is None else weights[rows],
             group_sizes=None if sizes is None else sizes[start:stop],
             history_rows=tuple(holders[rows] - rows.start for holders in history_rows),
+            events=_events(columns, rows) if layout.item_fields else None,
         )
+
+
+def _events(columns: Mapping[str, pa.Array], rows: slice) -> Events:
+    return Events(columns[ITEM_KEY][rows].to_numpy(), columns[SEEN_KEYS][rows])
 
 
 def dense_features(columns: Mapping[str, pa.Array], layout: Layout, rows: int) -> np.ndarray:
@@ -160,7 +197,7 @@ def _lengths(lookups: Sequence[_EncodedLookup], rows: slice) -> np.ndarray:
     return lengths.ravel()
 
 
-def _empty_batch(layout: Layout) -> Batch:
+def empty_batch(layout: Layout) -> Batch:
     no_floats = np.zeros(0, np.float32)
     return Batch(
         ids=np.zeros(0, np.int32),
@@ -170,6 +207,7 @@ def _empty_batch(layout: Layout) -> Batch:
         labels=no_floats,
         weights=None,
         group_sizes=np.zeros(0, np.int32) if layout.is_grouped else None,
+        events=Events(np.zeros(0, np.int64), pa.array([], pa.list_(pa.int64()))),
     )
 
 

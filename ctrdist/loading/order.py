@@ -99,8 +99,13 @@ class Order:
         return math.ceil(self.batch_size / world)
 
     def read(self, round: int, rank: int, world: int) -> RoundRows:
+        return self.read_between(round, rank * self.share(world), (rank + 1) * self.share(world))
+
+    def read_between(self, round: int, start: int, stop: int) -> RoundRows:
+        """The rows at these positions of each batch."""
         epoch, round_in_epoch = divmod(round, self.rounds)
-        grid = self._stream_indices(epoch, round_in_epoch, rank, world)
+        batch = self.batch_size
+        grid = self._stream_indices(epoch, round_in_epoch, min(start, batch), min(stop, batch))
         has_row = grid != _NO_ROW
         indices = grid[has_row]
         step_rows = has_row.sum(1).tolist()
@@ -118,14 +123,14 @@ class Order:
             indices += (starts_once_read - stream.starts[places])[group_of_row]
         return RoundRows(stream.row_groups(places), indices, step_rows)
 
-    def _stream_indices(self, epoch: int, round_in_epoch: int, rank: int, world: int) -> np.ndarray:
+    def _stream_indices(
+        self, epoch: int, round_in_epoch: int, worker_start: int, worker_stop: int
+    ) -> np.ndarray:
         """[steps, the worker's batch positions]: indices in the epoch's stream, or `_NO_ROW`."""
         batch = self.batch_size
         first_row = round_in_epoch * self.round_steps * batch
         rows = min(self.rows - first_row, self.round_steps * batch)
         steps = math.ceil(rows / batch)
-        worker_start = min(batch, rank * self.share(world))
-        worker_stop = min(batch, (rank + 1) * self.share(world))
         if not self.shuffle:
             in_round = np.arange(steps)[:, None] * batch + np.arange(worker_start, worker_stop)
             return np.where(in_round < rows, first_row + in_round, _NO_ROW)

@@ -11,8 +11,10 @@ from ctrdist.errors import JobError
 from ctrdist.features.layout import Layout
 from ctrdist.loading import loops
 from ctrdist.loading.batch import ROUNDS_AT_ONCE, Batch, BatchLookup, Reading, by_lookup
+from ctrdist.loading.packing import Packing, packing_of
 from ctrdist.loading.routes import RankRoutes, Route, key_of
 from ctrdist.objectives.grouped import Grouping
+from ctrdist.objectives.retrieval import Candidates
 
 Array = Any
 """A NumPy array in a reader, and a tensor once `train.feed` has copied it."""
@@ -71,6 +73,9 @@ class RoutedBatch(NamedTuple):
     grouping: Grouping | None = None
     shared_histories: tuple[SharedHistory, ...] = ()
     """With groups, one for each history."""
+    candidates: Candidates | None = None
+    packing: Packing | None = None
+    """For a next-item model."""
 
 
 class _ListedIds(NamedTuple):
@@ -99,14 +104,19 @@ def routed(batch: Batch, routes: RankRoutes) -> RoutedBatch:
     lookups = by_lookup(batch, layout)
     history_lengths: list[Array] = [lookups[h.lookups[0]].lengths for h in layout.histories]
     sharing = zip(batch.history_rows, history_lengths, strict=False)
+    packing = None
+    if layout.item_fields and history_lengths:
+        packing = packing_of(history_lengths[0], batch.group_sizes)
     return RoutedBatch(
-        tuple(_request(lookups, len(labels), route, routes) for route in routes.each),
+        tuple(_request(lookups, route, routes) for route in routes.each),
         batch.numbers.reshape(len(labels), layout.dense_width),
         labels,
         batch.weights,
         tuple(history_lengths),
         None if batch.group_sizes is None else _grouping(batch.group_sizes.astype(np.int64)),
         tuple(SharedHistory(holders, int(lengths[holders].sum())) for holders, lengths in sharing),
+        batch.candidates,
+        packing,
     )
 
 
@@ -114,11 +124,11 @@ def _grouping(sizes: np.ndarray) -> Grouping:
     return Grouping(firsts=(sizes.cumsum() - sizes).repeat(sizes), sizes=sizes.repeat(sizes))
 
 
-def _request(lookups: list[BatchLookup], rows: int, route: Route, routes: RankRoutes) -> IdRequest:
+def _request(lookups: list[BatchLookup], route: Route, routes: RankRoutes) -> IdRequest:
     layout = routes.layout
     members = list(route.groups.values())
     lengths = [
-        len(lookups[first].ids) if layout.lookups[first].is_sequence else rows
+        len(lookups[first].ids) if layout.lookups[first].is_sequence else lookups[first].rows
         for first, *_ in members
     ]
     bag_count = route.strips * sum(

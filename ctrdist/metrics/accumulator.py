@@ -130,6 +130,7 @@ class JobMetrics:
         self._job = job
         self.of_groups = [GroupMetrics(ranking, device) for _ in job.all_tasks] if ranking else []
         self.pending = Pending(job, device)
+        self._popular = TaskMetrics(job.all_tasks[0].objective, device) if job.retrieval else None
         self._by_depth = [
             [TaskMetrics(task.objective, device) for _ in range(len(earlier) + 1)]
             for task, earlier in zip(job.all_tasks, self.pending.earlier, strict=True)
@@ -144,7 +145,10 @@ class JobMetrics:
         ]
 
     def add(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
-        """[rows, tasks] twice, and [rows]."""
+        """[rows, tasks] twice, and [rows]. For retrieval, `logits` has a second column, which is
+        that of a model that orders the items by their popularity."""
+        if self._popular:
+            self._popular.add(logits[:, 1], labels[:, 0], weights)
         self.pending.add(labels, weights)
         for task, parts in enumerate(self._by_depth):
             depths = self.pending.depths(task, labels)
@@ -160,6 +164,8 @@ class JobMetrics:
             metrics.add(ranked_rows(logits[:, task], labels[:, task], weights, groups))
 
     def join_workers(self) -> None:
+        if self._popular:
+            self._popular.join_workers()
         for of_groups in self.of_groups:
             of_groups.join_workers()
         for parts, pending_sums in zip(self._by_depth, self.pending.sums, strict=True):
@@ -174,6 +180,8 @@ class JobMetrics:
             report = metrics.result()
             if with_intervals and metrics.objective.is_binary:
                 report["auc_interval"] = metrics.auc_interval()
+            if self._popular:
+                report["popular"] = self._popular.result()
             reports.append(self.of_groups[task].added_to(report) if self.of_groups else report)
         return joined_report(self._job, reports)
 

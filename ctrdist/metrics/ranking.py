@@ -8,7 +8,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from ctrdist.errors import JobError
-from ctrdist.metrics.metric import Metric
+from ctrdist.metrics.metric import MeanMetric, Metric, Scored, WeightedSums
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,6 +82,25 @@ class ReciprocalRank(RankingMetric):
 
     def of_groups(self, ranked: Ranked) -> "Tensor":
         return ranked.summed(ranked.first_hits / (ranked.places + 1))
+
+
+class PlaceMetric(MeanMetric):
+    """A ranking metric for rows that each stand for a list with one positive. A row's logit is
+    minus the place of that."""
+
+    higher_is_better = True
+
+    def __init__(self, of_lists: RankingMetric) -> None:
+        self.name = of_lists.name
+        self.title = of_lists.title
+        self.state = WeightedSums((self._of_rows,))
+        self._of_lists = of_lists
+
+    def _of_rows(self, rows: Scored) -> "Tensor":
+        ones = rows.logits.new_ones(len(rows.logits))
+        each_alone = ones.cumsum(0).long() - 1
+        ranked = Ranked(each_alone, -rows.logits, ones, ones, ones, 0 * ones, ones)
+        return self._of_lists.of_groups(ranked)
 
 
 def metrics_at(top: int) -> tuple[RankingMetric, ...]:

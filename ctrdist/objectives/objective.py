@@ -88,6 +88,10 @@ class Objective:
 
     # Metrics
 
+    def at_top(self, top: int) -> "Objective":
+        """The same, with any of its `metrics` that have a k at this one."""
+        return self
+
     def metric(self, name: str) -> Metric:
         metrics = (*self.metrics, *self.ranking_metrics(name))
         return next(metric for metric in metrics if metric.name == name)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ctrdist import storage
 from ctrdist.base.compiled import compiled
 from ctrdist.features.encoder import Encoder
+from ctrdist.features.events import seen_keys, with_event_columns
 from ctrdist.features.parsed import Numbers
 from ctrdist.features.sources import CARRIED, wanted_columns
 from ctrdist.formats.files import Piece
@@ -195,6 +196,9 @@ def _encoded(
         table = table.append_column(name, [labels])
     if examples.weights is not None:
         table = table.append_column("weight", [examples.weights])
+    if encoder.job.retrieval:
+        seen = seen_keys(examples.raw, encoder.job)
+        table = with_event_columns(table, examples.raw, encoder.job, seen)
     return _EncodedExamples(ids, table)
 
 

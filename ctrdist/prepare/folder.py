@@ -34,6 +34,10 @@ class PreparedFolder:
     def side(self) -> str:
         return f"{self.uri}/side"
 
+    def catalogue(self, as_before: bool = False) -> str:
+        """Encoded, or in an update `as_before`: by the earlier run's encoder."""
+        return f"{self.uri}/catalogue{'-before' if as_before else ''}.parquet"
+
     @property
     def bad_rows(self) -> str:
         return f"{self.uri}/bad_rows.jsonl"

@@ -18,6 +18,7 @@ from ctrdist.features.sources import CARRIED, TRAINING_SOURCES, is_joined, wante
 from ctrdist.features.vocabulary import GENERATIONS, VOCABULARY_PARTS
 from ctrdist.formats.files import PIECE_BYTES, find_files
 from ctrdist.prepare import shards
+from ctrdist.prepare.catalogue import write_catalogue
 from ctrdist.prepare.encoded import JoiningTotals, PassTotals, WrittenShard
 from ctrdist.prepare.encoding import encode_piece
 from ctrdist.prepare.engine import Engine, in_process
@@ -128,12 +129,14 @@ class Preparation:
             name = old_fingerprints.folder_name(version, self.job.model_dump(), files, sources)
         else:
             files = {**files, **self.side_files}
-            described = {
+            described: dict[str, Any] = {
                 "keys": description(self.job, Affects.ENCODING | Affects.VOCABULARY | Affects.ROWS),
                 "tasks": list(self.job.tasks),
                 "files": {split: list(map(dataclasses.astuple, files[split])) for split in files},
                 "sources": sources,
             }
+            if self.job.predicts_next_items:
+                described["windows"] = True
             name = fingerprint("prepared", version, described)[:16]
         return f"{prepared_dir(self.job)}/{name}"
 
@@ -180,6 +183,10 @@ class Preparation:
         work = functools.partial(encode_piece, encoder, earlier_encoder, folder, sample_sizes)
         rows = PassTotals(files, run_pass("encoding", uri, groups, work, engine))
         self._check_negatives(rows)
+        if self.job.retrieval:
+            write_catalogue(folder, encoder)
+            if earlier_encoder:
+                write_catalogue(folder, earlier_encoder, as_before=True)
         if joining:
             rows.add_joining(joining)
         if base:

@@ -174,7 +174,9 @@ def write_shard(uri: str, table: pa.Table) -> None:
     storage.write(uri, content.getvalue())
 
 
-def read_row_groups(row_groups: Iterable[tuple[str, int]]) -> pa.Table:
+def read_row_groups(
+    row_groups: Iterable[tuple[str, int]], columns: list[str] | None = None
+) -> pa.Table:
     """Reads these (shard URI, row group) pairs, and concatenates them in order."""
     row_groups = list(row_groups)
     by_shard: dict[str, list[int]] = {}
@@ -190,7 +192,7 @@ def read_row_groups(row_groups: Iterable[tuple[str, int]]) -> pa.Table:
     for (uri, groups), (opened, shard) in zip(by_shard.items(), fetched, strict=True):
         with opened:
             for group in groups:
-                tables[uri, group] = shard.read_row_group(group, use_threads=False)
+                tables[uri, group] = shard.read_row_group(group, columns, use_threads=False)
     # The columns of older shards are nullable.
     return pa.concat_tables((tables[place] for place in row_groups), promote_options="default")
 

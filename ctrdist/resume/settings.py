@@ -18,6 +18,7 @@ from ctrdist.suggest.large_batches import (
     open_rates,
     with_large_batch_defaults,
 )
+from ctrdist.suggest.retrieval import with_item_features, with_retrieval_defaults
 from ctrdist.suggest.sizing import with_sized_defaults
 
 _KEPT_WITH_THE_WEIGHTS = ("spelling", "label_units")
@@ -38,6 +39,7 @@ def settled(job: Job, run_dir: str | None = None) -> Settled:
     """
     begun = first_good(committed(run_dir or job.run_dir), _origin_of, discard)
     result = _resumed(job, begun) if begun else _new(job)
+    result = result._replace(job=with_item_features(result.job))
     if run_dir and job.tune:
         return result._replace(job=_for_trials(result.job, open_rates(job), begun))
     return result
@@ -59,6 +61,8 @@ def _new(job: Job) -> Settled:
         source = use_outcome(other_run, _origin_of, discard)
         job = _starting_from(job, source, defaulted)
         earlier = source.job
+    if job.retrieval:
+        return Settled(with_retrieval_defaults(job), defaulted)
     job = with_sized_defaults(with_cycle_defaults(job, earlier))
     goes_on_from = earlier if job.train.warm_start else None
     return Settled(with_large_batch_defaults(job, goes_on_from), defaulted)

@@ -6,6 +6,7 @@ Equal rows give equal bytes, so that a delta can make a file again. A missing va
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -121,3 +122,11 @@ class SideFolder:
         """Those of one of `count` parts, however many the table is stored in."""
         stored = overlapping(part, count, len(spec.checksums))
         return within([table_of(self.buffers(number, spec, i)) for i in stored], part, count)
+
+
+class StoredSide(NamedTuple):
+    """One table of a `SideFolder`."""
+
+    folder: SideFolder
+    number: int
+    spec: SideSpec

@@ -46,6 +46,7 @@ class Filler:
         self.tables = [t for t in tables if not set(t.spec.columns).isdisjoint(encoder.columns)]
         self.columns = {c for table in tables for c in table.spec.columns} & set(encoder.columns)
         """Those that it can fill."""
+        self._all_tables = tables
         self._reader = ColumnReader(encoder)
         self._time = encoder.job.data.time
         self._sequences = {field.column: field for field in encoder.fields if field.built}
@@ -129,7 +130,7 @@ class Filler:
         lengths, ids = flattened(history)
         wanted = sequence.target.column
         found: dict[str, pa.Array] = {}
-        for table in self.tables:
+        for table in self._all_tables:
             is_of_items = not table.spec.max_length and table.spec.key == items.column
             if is_of_items and wanted in table.spec.columns:
                 keys = self._reader.keys(raw_of({items.column: ids}), items.column)

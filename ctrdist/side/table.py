@@ -28,12 +28,18 @@ class SideSpec(BaseModel):
     """Its newest time, if it has any."""
     checksums: list[str]
     """The SHA-256 of each part's file. Their number is a power of two."""
+    is_catalogue: bool = False
+    """See `side.catalogue`."""
 
     def is_like(self, other: "SideSpec") -> bool:
         """Whether both stand for the same side table or history, in two runs of a chain."""
         if self.max_length and other.max_length:
             return self.columns[0] == other.columns[0]
-        return self.key == other.key and self.max_length == other.max_length
+        is_same_kind = (self.max_length, self.is_catalogue) == (
+            other.max_length,
+            other.is_catalogue,
+        )
+        return is_same_kind and self.key == other.key
 
 
 def part_of(keys: np.ndarray, count: int) -> np.ndarray:

@@ -131,9 +131,10 @@ def _checkpoint_6(manifest: Content) -> Content:
 
 
 def _keys_of_logs(job: Content) -> list[old_jobs.KeyPath]:
-    """Those of side tables, built histories and groups. In each, null means none."""
+    """Those of side tables, built histories, groups and retrieval. In each, null means none."""
     sequences = [name for name, feature in job["features"].items() if feature["kind"] == "sequence"]
     return [
+        ("retrieval",),
         *(("data", key) for key in ("join", "time", "group")),
         *(("features", name, "built") for name in sequences),
     ]

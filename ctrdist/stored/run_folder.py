@@ -47,6 +47,7 @@ class RunFolder:
     curves = _Entry("curves.json")
     evaluation = _Entry("evaluation.json")
     baseline = _Entry("baseline.json")
+    typical_users = _Entry("users.safetensors")
     explanation = _Entry("explanation.json")
 
     updates = _Entry("updates.json")
@@ -66,7 +67,7 @@ class RunFolder:
         return {
             self.inputs, self.status, self.stop, self.hung, self.log, self.trace, self.mlflow,
             self.result, self.failure, self.curves, self.evaluation, self.updates, self.profile,
-            self.baseline, self.explanation,
+            self.baseline, self.typical_users, self.explanation,
         }  # fmt: skip
 
     @classmethod

@@ -15,6 +15,7 @@ from ctrdist.config.job import Job
 from ctrdist.features.layout import Layout
 from ctrdist.model.network import Network
 from ctrdist.model.positions import Jagged
+from ctrdist.model.towers import network_of
 from ctrdist.tables.machines import Machines
 
 CUDA_BYTES = 2 * 10**9
@@ -50,7 +51,7 @@ def shard_bytes(job: Job, table_rows: int, rows: int, width: int) -> int:
 
 
 def reserved_bytes(job: Job, layout: Layout, machines: Machines) -> Reserved:
-    network = Network(job, layout)
+    network = network_of(job, layout)
     cuda = machines.device == "cuda"
     weights = sum(parameter.nbytes for parameter in network.parameters())
     replicated = sum(
@@ -61,7 +62,8 @@ def reserved_bytes(job: Job, layout: Layout, machines: Machines) -> Reserved:
     copies = 1 + _DENSE_STATES[job.train.optimizer]
     saved = (weights + replicated) * copies
     bf16 = job.train.precision == "bf16" or (cuda and job.train.precision == "auto")
-    peak = head_peak(network, layout, math.ceil(job.train.batch_size / machines.world), bf16)
+    rank_rows = math.ceil(job.train.batch_size / machines.world)
+    peak = head_peak(network, layout, rank_rows, bf16) if isinstance(network, Network) else None
     if peak is None:
         peak = int(UNMEASURED_SHARE * (machines.device_bytes if cuda else machines.host_bytes))
     elif cuda and job.train.compile is not False:

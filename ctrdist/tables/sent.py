@@ -6,7 +6,7 @@ import numpy as np
 
 from ctrdist.config.job import Job
 from ctrdist.loading.traffic import Traffic
-from ctrdist.model.network import Network
+from ctrdist.model.towers import network_of
 from ctrdist.tables.coding import BLOCK, FP32, codings_of
 from ctrdist.tables.machines import Machines
 from ctrdist.tables.memory import padded
@@ -25,7 +25,7 @@ def sent_bytes(
     """Assumes that every rank's batch has as many distinct ids as those that `traffic` counted."""
     world = machines.world
     codings = codings_of(job, machines)
-    head = Network(job, traffic.layout).parameters()
+    head = network_of(job, traffic.layout).parameters()
     head_floats = sum(parameter.numel() for parameter in head if parameter.requires_grad)
     all_reduced = head_floats / BLOCK * codings.gradients.row_bytes(BLOCK)
     sent = np.zeros(world)

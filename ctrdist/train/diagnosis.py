@@ -14,6 +14,7 @@ from ctrdist.errors import Damaged
 from ctrdist.formats.arrays import is_list
 from ctrdist.loading.order import turns_of
 from ctrdist.model.network import Network
+from ctrdist.model.towers import Towers
 from ctrdist.prepare.shards import read_row_groups
 from ctrdist.stored.history import read_lines
 from ctrdist.train.spec import RunSpec
@@ -29,7 +30,7 @@ class _Suspect(NamedTuple):
     advice: str
 
 
-def likely_cause(spec: RunSpec, network: Network, split: str) -> str:
+def likely_cause(spec: RunSpec, network: Network | Towers, split: str) -> str:
     train, tables = spec.job.train, spec.job.tables
     rates = (
         f"train.lr={train.lr:g} with {train.optimizer}, "
@@ -71,7 +72,7 @@ def label_deviation(spec: RunSpec, task: int, rows: int) -> float:
     return float(np.sqrt(np.nanmean(errors**2)))
 
 
-def _suspects(spec: RunSpec, network: Network) -> dict[str, _Suspect]:
+def _suspects(spec: RunSpec, network: Network | Towers) -> dict[str, _Suspect]:
     """The inputs whose size matters, by their encoded column."""
     layout, job = spec.layout, spec.job
     suspects = {"weight": _Suspect(job.data.weight or "", "rescale it")}

@@ -1,6 +1,5 @@
 """Evaluates held-out rows, and keeps what a paired test between two models on them needs."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ctrdist.base.collectives import all_gathered
-from ctrdist.loading.batch import Batch
 from ctrdist.loading.order import turns_of
 from ctrdist.loading.requests import routed
 from ctrdist.metrics.accumulator import JobMetrics
 from ctrdist.metrics.groups import ranked_rows
 from ctrdist.metrics.reports import Report
+from ctrdist.train.exact import placed_batches
 from ctrdist.train.feed import DeviceBatch, feed
 from ctrdist.train.spec import RunSpec
 from ctrdist.train.step import Trainer
@@ -42,14 +41,22 @@ class _ScoredBatch(NamedTuple):
 
 
 def evaluate(
-    trainer: Trainer, batches: Iterable[Batch], kept: list[_ScoredBatch] | None = None
+    spec: RunSpec,
+    trainer: Trainer,
+    split: str,
+    max_rows: int | None = None,
+    kept: list[_ScoredBatch] | None = None,
 ) -> JobMetrics:
     """The metrics over all ranks' batches. This rank's are also added to any list `kept`."""
+    batches = spec.held_out(split, trainer.rank, trainer.world, max_rows)
+    if spec.job.retrieval:
+        scored = placed_batches(trainer, spec.catalogue(split), batches)
+    else:
+        requested = (routed(batch, trainer.tables.routes) for batch in batches)
+        scored = ((x, trainer.logits(x)) for x in feed(requested, trainer.tables, trainer.clock))
     metrics = JobMetrics(trainer.job, trainer.device, trainer.job.ranking_metrics)
-    requested = (routed(batch, trainer.tables.routes) for batch in batches)
     with trainer.clock.counting_as("evaluation"):
-        for batch in feed(requested, trainer.tables, trainer.clock):
-            logits = trainer.logits(batch)
+        for batch, logits in scored:
             metrics.add(logits, batch.labels, batch.weights)
             if batch.grouping:
                 metrics.add_groups(logits, batch.labels, batch.weights, batch.grouping.firsts)
@@ -69,7 +76,7 @@ def _scored(batch: DeviceBatch, logits: Tensor) -> _ScoredBatch:
 
 def evidence_on(spec: RunSpec, trainer: Trainer, split: str) -> Evidence:
     kept: list[_ScoredBatch] = []
-    metrics = evaluate(trainer, spec.held_out(split, trainer.rank, trainer.world), kept)
+    metrics = evaluate(spec, trainer, split, kept=kept)
     logits, labels, row_weights, starts_a_record = map(torch.cat, zip(*kept, strict=True))
     weights = (row_weights[:, None] * metrics.pending.row_factors(labels)).float()
     records = starts_a_record.cumsum(0) - 1

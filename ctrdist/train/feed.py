@@ -16,8 +16,10 @@ from torch import Tensor
 
 from ctrdist.base.clock import Clock
 from ctrdist.base.threads import prefetched
+from ctrdist.loading.packing import Packing
 from ctrdist.loading.requests import RoutedBatch, SharedHistory
 from ctrdist.objectives.grouped import Grouping
+from ctrdist.objectives.retrieval import Candidates
 from ctrdist.tables.exchange import Arriving, Ids
 from ctrdist.tables.sharded import ShardedTables
 
@@ -36,6 +38,8 @@ class DeviceBatch(NamedTuple):
     """[rows] for each history."""
     grouping: Grouping | None
     shared_histories: tuple[SharedHistory, ...]
+    candidates: Candidates | None
+    packing: Packing | None
 
 
 def feed(

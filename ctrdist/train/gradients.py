@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ctrdist.config.job import Job
 from ctrdist.config.training import LOSSES
@@ -22,7 +22,8 @@ from ctrdist.train import runtime
 from ctrdist.train.feed import DeviceBatch
 from ctrdist.train.totals import BatchSums
 
-_Passed = tuple[Tensor, Tensor | None, Sequence[Tensor]]
+Passed = tuple[Tensor, Tensor | None, Sequence[Tensor]]
+"""The summed loss, any `usual_offset` sums, and the gradients of the scaled loss."""
 
 
 class HeadInputs(NamedTuple):
@@ -49,37 +50,24 @@ class Gradients(NamedTuple):
     """See `Network.usual_offset_sums`."""
 
 
-class HeadPasses:
+class Passes:
+    """What a ranker's passes and those of retrieval have in common."""
+
     def __init__(
-        self,
-        job: Job,
-        layout: Layout,
-        network: Network,
-        bf16: bool,
-        compiled: bool,
-        epoch_steps: int,
+        self, job: Job, network: nn.Module, bf16: bool, compiled: bool, epoch_steps: int
     ) -> None:
-        self._network = network
-        self._layout = layout
         self._batch_size = job.train.batch_size
-        self._share = math.ceil(self._batch_size / dist.get_world_size())
         # In an epoch's short last batch, a row counts no more than in any other. Or else a few rows
         # would take huge steps, and fill Adagrad's sums for the rest of the run.
         self._fills_short_batches = epoch_steps > 1 and "short_batches" not in job.legacy
         self._bf16 = bf16
         self._compiled = compiled
-        self._device = device = network.bias.device
         self.parameters = [p for p in network.parameters() if p.requires_grad]
+        self._device = device = self.parameters[0].device
         self.last_inputs: HeadInputs | None = None
         self._task_weights = torch.tensor([task.weight for task in job.all_tasks], device=device)
-        is_funnel = any(task.after is not None for task in job.all_tasks)
-        self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
         # Turning a Python number into a tensor on a GPU takes a kernel or a wait, so they are kept.
         self._constant = functools.cache(lambda x: torch.full((), float(x), device=device))
-        self._group_losses = LOSSES[job.train.loss]
-        self._fast_passes: Callable[..., _Passed] = self._passes
-        if compiled:
-            self._fast_passes = runtime.compiled(self._passes, device, any_rows=layout.is_grouped)
 
     def gradients(self, batch: DeviceBatch, looked_up: Groups, batch_rows: int) -> Gradients:
         """The backward pass stops at the embeddings, because a fused table is updated as soon as a
@@ -87,22 +75,14 @@ class HeadPasses:
         rows = len(batch.labels)
         embeddings = [group.requires_grad_() for group in looked_up.values()]
         wanted = [*self.parameters, *embeddings]
+        offset_sums: Tensor | None
+        gradients: Sequence[Tensor]
         if rows:
-            self.last_inputs = self.inputs(batch, looked_up, self._bf16)
-            # The passes are compiled for one shape: this rank's rows of a full batch, which may be
-            # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
-            has_usual_shape = rows == self._share or batch_rows == self._batch_size
-            if batch.grouping:  # the rows of so many groups vary, so any number is compiled for
-                has_usual_shape = rows > 1
-            passes = self._fast_passes if has_usual_shape else self._passes
             if self._compiled:
                 torch.compiler.cudagraph_mark_step_begin()
             counted_rows = self._batch_size if self._fills_short_batches else batch_rows
             scale = self._constant(1 / counted_rows)
-            if self._layout.histories:
-                passes = functools.partial(self._through_histories, passes)
-            targets = _Targets(batch.labels, batch.weights, batch.grouping)
-            loss, offset_sums, gradients = passes(wanted, scale, self.last_inputs, targets)
+            loss, offset_sums, gradients = self._run(wanted, scale, batch, looked_up, batch_rows)
         else:
             loss = self._constant(0)
             offset_sums = torch.zeros(2, len(self._task_weights), device=self._device)
@@ -119,6 +99,70 @@ class HeadPasses:
             sparse_square=_squared_norm(sparse),
         )
         return Gradients(sums, dense, dict(zip(looked_up, sparse, strict=True)), offset_sums)
+
+    def _run(
+        self,
+        wanted: list[Tensor],
+        scale: Tensor,
+        batch: DeviceBatch,
+        looked_up: Groups,
+        batch_rows: int,
+    ) -> Passed:
+        """For a batch that has rows."""
+        raise NotImplementedError
+
+
+class HeadPasses(Passes):
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        network: Network,
+        bf16: bool,
+        compiled: bool,
+        epoch_steps: int,
+    ) -> None:
+        super().__init__(job, network, bf16, compiled, epoch_steps)
+        self._network = network
+        self._layout = layout
+        self._share = math.ceil(self._batch_size / dist.get_world_size())
+        is_funnel = any(task.after is not None for task in job.all_tasks)
+        self._fills_pending = is_funnel and "dropped_pending" not in job.legacy
+        self._group_losses = LOSSES[job.train.loss]
+        self._fast_passes: Callable[..., Passed] = self._passes
+        if compiled:
+            self._fast_passes = runtime.compiled(self._passes, self._device, layout.is_grouped)
+
+    def _run(
+        self,
+        wanted: list[Tensor],
+        scale: Tensor,
+        batch: DeviceBatch,
+        looked_up: Groups,
+        batch_rows: int,
+    ) -> Passed:
+        rows = len(batch.labels)
+        self.last_inputs = self.inputs(batch, looked_up, self._bf16)
+        # The passes are compiled for one shape: this rank's rows of a full batch, which may be
+        # fewer than other ranks have. Only an epoch's short last batch runs eagerly.
+        has_usual_shape = rows == self._share or batch_rows == self._batch_size
+        if batch.grouping:  # the rows of so many groups vary, so any number is compiled for
+            has_usual_shape = rows > 1
+        passes = self._fast_passes if has_usual_shape else self._passes
+        if self._layout.histories:
+            passes = functools.partial(self._through_histories, passes)
+        targets = _Targets(batch.labels, batch.weights, batch.grouping)
+        return passes(wanted, scale, self.last_inputs, targets)
+
+    def logits(self, batch: DeviceBatch, looked_up: Groups) -> Tensor:
+        """[rows, tasks], as in scoring."""
+        if not len(batch.labels):
+            return torch.empty_like(batch.labels)
+        inputs = self.inputs(batch, looked_up, bf16=False)
+        self._network.eval()
+        separate = self._network.separate_logits(*inputs)
+        self._network.train()
+        return self._network.joint(separate)
 
     def inputs(self, batch: DeviceBatch, looked_up: Groups, bf16: bool) -> HeadInputs:
         """Pools the histories. Their shapes change with every batch, so that is not compiled."""
@@ -137,12 +181,12 @@ class HeadPasses:
 
     def _through_histories(
         self,
-        passes: Callable[..., _Passed],
+        passes: Callable[..., Passed],
         wanted: list[Tensor],
         scale: Tensor,
         inputs: HeadInputs,
         targets: _Targets,
-    ) -> _Passed:
+    ) -> Passed:
         """Runs `passes` from the pooled histories on, and then the pooling's backward pass.
 
         So `passes` sees no tensor whose shape changes with the batch, and is compiled only once.
@@ -166,7 +210,7 @@ class HeadPasses:
 
     def _passes(
         self, wanted: list[Tensor], scale: Tensor, inputs: HeadInputs, targets: _Targets
-    ) -> _Passed:
+    ) -> Passed:
         """The summed loss, the offset's sums, and the gradients of `scale` times that loss."""
         network = self._network
         labels, weights, grouping = targets

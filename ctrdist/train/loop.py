@@ -54,8 +54,7 @@ def _validation_if_due(spec: RunSpec, trainer: Trainer, steps_taken: int) -> Rep
     is_due = validates_after(spec.job, steps_taken - 1, spec.origin.epoch_steps)
     if not is_due or "valid" not in spec.job.data.splits:
         return None
-    batches = spec.held_out("valid", trainer.rank, trainer.world, spec.job.validation.max_rows)
-    return evaluate(trainer, batches).report()
+    return evaluate(spec, trainer, "valid", spec.job.validation.max_rows).report()
 
 
 def _after_validation(progress: Progress, value: float | None, job: Job) -> Progress:

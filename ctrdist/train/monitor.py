@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from typing import Any, NamedTuple
 
+from ctrdist.model.network import Network
 from ctrdist.train.callback import Stepped
 from ctrdist.train.metrics_log import MetricsLog
 from ctrdist.train.status import Status
@@ -72,8 +73,9 @@ class Monitor:
         line = self._line(stepped)
         log.write(line)
         inputs = self._trainer.passes.last_inputs
-        if self._job.log.histograms and inputs:
-            log.write_layers(self._trainer.network, inputs, stepped.progress.step)
+        network = self._trainer.network
+        if self._job.log.histograms and inputs and isinstance(network, Network):
+            log.write_layers(network, inputs, stepped.progress.step)
         # Another thread publishes the facts, so values are replaced and never changed in place.
         facts = self._status.facts
         if stepped.valid:

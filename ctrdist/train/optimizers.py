@@ -8,20 +8,24 @@ from torch import Tensor, nn
 
 from ctrdist.config.job import Job
 from ctrdist.model.network import Network
+from ctrdist.model.towers import Towers
 
 
 def dense_optimizer(
-    job: Job, network: Network, replicated: Iterable[nn.Parameter]
+    job: Job, network: Network | Towers, replicated: Iterable[nn.Parameter]
 ) -> torch.optim.Optimizer:
     """Allocates the optimizer's state at once, so that a checkpoint can be loaded in place."""
     train = job.train
-    layers = (*network.head.parameters(), *network.inputs.parameters())
-    head = [network.bias, *(p for p in layers if p.requires_grad)]
+    head, rows = list(network.parameters()), list(replicated)
+    if isinstance(network, Network):
+        layers = (*network.head.parameters(), *network.inputs.parameters())
+        head = [network.bias, *(p for p in layers if p.requires_grad)]
+        rows.insert(0, network.numeric_rows)
     rows_lr = train.lr if job.tables.replicated_lr is None else job.tables.replicated_lr
     groups = [
         ([p for p in head if p.dim() > 1], train.lr, train.weight_decay),
         ([p for p in head if p.dim() <= 1], train.lr, 0),
-        ([network.numeric_rows, *replicated], rows_lr, job.tables.l2),
+        (rows, rows_lr, job.tables.l2),
     ]
     kinds = {
         "adam": torch.optim.Adam,

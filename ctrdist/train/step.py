@@ -14,14 +14,17 @@ from ctrdist.features.layout import Layout
 from ctrdist.loading.traffic import Traffic
 from ctrdist.model import usual_offset
 from ctrdist.model.network import Network
+from ctrdist.model.towers import Towers, network_of
+from ctrdist.tables.exchange import Groups
 from ctrdist.tables.sharded import ShardedTables
 from ctrdist.tables.slices import Part, TensorSlice, replicated_slice
 from ctrdist.train import runtime
 from ctrdist.train.bucket import Bucket
 from ctrdist.train.feed import DeviceBatch
-from ctrdist.train.gradients import HeadInputs, HeadPasses
+from ctrdist.train.gradients import HeadPasses
 from ctrdist.train.optimizers import dense_optimizer, dense_step
 from ctrdist.train.totals import Totals
+from ctrdist.train.tower_passes import TowerPasses
 
 
 class Trainer:
@@ -52,14 +55,19 @@ class Trainer:
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.bf16 = _on_all_ranks(runtime.uses_bf16(job, device), device)
         self.compiled = runtime.compiles(job, rows, device)
-        self.network = Network(job, layout, label_mean, label_deviation).to(device)
+        self.network = network_of(job, layout, label_mean, label_deviation).to(device)
         if epoch_steps is None:
             epoch_steps = max(math.ceil(rows / job.train.epochs / job.train.batch_size), 1)
         self.tables = ShardedTables(
             job, layout, self.network.widths, device, node, gpu_bytes, traffic, epoch_steps
         )
         self.optimizer = dense_optimizer(job, self.network, self.tables.replicated.values())
-        self.passes = HeadPasses(job, layout, self.network, self.bf16, self.compiled, epoch_steps)
+        how = (self.bf16, self.compiled, epoch_steps)
+        self.passes = (
+            TowerPasses(job, self.network, *how)
+            if isinstance(self.network, Towers)
+            else HeadPasses(job, layout, self.network, *how)
+        )
         self.totals = Totals(device)
         self._bucket = Bucket(
             self.passes.parameters,
@@ -104,21 +112,15 @@ class Trainer:
             bucket.wait_for_gradients()
 
     @torch.no_grad()
-    def head_inputs(self, batch: DeviceBatch) -> HeadInputs | None:
-        """As in scoring. None if this worker has no rows, though the lookup is a collective."""
-        looked_up = self.tables.exchange.look_up(batch.ids, self.clock)
-        return self.passes.inputs(batch, looked_up, bf16=False) if len(batch.labels) else None
+    def look_up(self, batch: DeviceBatch) -> Groups:
+        """As in scoring. It is a collective, so a worker without rows calls it too."""
+        return self.tables.exchange.look_up(batch.ids, self.clock)
 
     @torch.no_grad()
     def logits(self, batch: DeviceBatch) -> Tensor:
-        """[rows, tasks], in fp32, for this worker's rows."""
-        inputs = self.head_inputs(batch)
-        if not inputs:
-            return torch.empty_like(batch.labels)
-        self.network.eval()
-        separate = self.network.separate_logits(*inputs)
-        self.network.train()
-        return self.network.joint(separate)
+        """[rows, tasks]: a ranker's, in fp32, for this worker's rows."""
+        assert isinstance(self.passes, HeadPasses)
+        return self.passes.logits(batch, self.look_up(batch))
 
     def state(self) -> list[TensorSlice]:
         """This worker's slices of the training state. Loading a checkpoint writes into them."""
@@ -181,7 +183,7 @@ def _on_all_ranks(condition: bool, device: torch.device) -> bool:
     return bool(flag)
 
 
-def _averaged_buffers(network: Network) -> list[Tensor]:
+def _averaged_buffers(network: Network | Towers) -> list[Tensor]:
     """Those that a rank's own rows may change, such as batch norm's statistics."""
     same_on_all_ranks = {id(network.usual_offset), id(network.label_moments)}
     return [

@@ -13,7 +13,7 @@ import sys
 
 from torch import nn
 
-from ctrdist.config.model import HEADS, Model
+from ctrdist.config.model import HEADS, RETRIEVERS, Model
 from ctrdist.errors import JobError
 
 _registered: dict[str, type[nn.Module]] = {}
@@ -22,7 +22,7 @@ _registered: dict[str, type[nn.Module]] = {}
 
 def head_class(model: Model) -> type[nn.Module]:
     if not model.head:
-        return HEADS[model.name]
+        return (RETRIEVERS if model.name in RETRIEVERS else HEADS)[model.name]
     try:
         return _checked(_registered.get(model.head) or pkgutil.resolve_name(model.head), model.head)
     except (ImportError, AttributeError) as error:

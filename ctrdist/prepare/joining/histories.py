@@ -1,37 +1,27 @@
 """Builds a history for the rows of one part, and keeps each key's newest events for later."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrdist.features.sources import BuiltHistory
 from ctrdist.prepare.joining.database import database
-from ctrdist.prepare.joining.plan import SOURCES, JoinPlan
+from ctrdist.prepare.joining.plan import IS_TRAINING, SOURCES, JoinPlan
 from ctrdist.prepare.joining.steps import FILE_ROWS, PartResult, PartTask
 from ctrdist.side.columns import NO_KEY
-from ctrdist.side.files import SideFolder
-from ctrdist.side.table import SideSpec, windows
+from ctrdist.side.files import SideFolder, StoredSide
+from ctrdist.side.table import windows
 
 _KEPT_LENGTHS = 2
 """So a row that comes late, by up to `max_length` events, still gets its whole history."""
 _FILE_IDS = 2**21
 
 
-class CarriedHistory(NamedTuple):
-    """What the run before an update kept of a history."""
-
-    folder: SideFolder
-    number: int
-    spec: SideSpec
-
-
 def build_history(
     plan: JoinPlan,
     folder: SideFolder,
     number: int,
-    carried: CarriedHistory | None,
+    carried: StoredSide | None,
     task: PartTask,
 ) -> PartResult:
     """The rows' lists are made in Arrow, from each one's place among the sorted events. DuckDB
@@ -61,17 +51,58 @@ def build_history(
         )
         checksum = folder.write_part(len(plan.sides) + number, task.part, sql.table(_kept(history)))
         events = sql.table(f"SELECT {ids} FROM events ORDER BY stop")
-        query = f"""
-            SELECT log.* EXCLUDE ({ids}), coalesce(stop, 0) AS stop, coalesce(length, 0) AS length
-            FROM log ASOF LEFT JOIN (
-                SELECT key, time, max(stop) AS stop, max(length) AS length FROM events GROUP BY ALL
-            ) AS newest ON log.{key} = newest.key AND log.time > newest.time
-            ORDER BY log.row
-        """
-        file_rows = min(_FILE_IDS // (history.max_length * len(history.fields)) + 1, FILE_ROWS)
-        joined = sql.tables(query, file_rows)
+        sql.run(f"CREATE TABLE placed AS {_for_its_rows(history, key, _placed(plan, key, ids))}")
+        mean = sql.table(f"SELECT avg(least(length, {history.max_length})) AS mean FROM placed")
+        row_ids = (1 + int(mean["mean"][0].as_py() or 0)) * len(history.fields)
+        joined = sql.tables(
+            "FROM placed ORDER BY first, row", min(_FILE_IDS // row_ids + 1, FILE_ROWS)
+        )
         result = task.written(_with_lists(plan, history, rows, events) for rows in joined)
     return result.model_copy(update={"checksum": checksum})
+
+
+def _placed(plan: JoinPlan, key: str, ids: str) -> str:
+    """The query for the rows, each with the `stop` and `length` of the newest event before it."""
+    newest = "SELECT key, time, max(stop) AS stop, max(length) AS length FROM events GROUP BY ALL"
+    is_earlier = "log.time > newest.time"
+    if plan.job.retrieval:  # equal times are in the order of the files
+        newest = "FROM events"
+        is_earlier = "(log.time, log.row) > (newest.time, newest.row)"
+    return f"""
+        SELECT log.* EXCLUDE ({ids}), coalesce(stop, 0) AS stop, coalesce(length, 0) AS length
+        FROM log ASOF LEFT JOIN ({newest}) AS newest ON log.{key} = newest.key AND {is_earlier}
+    """
+
+
+def _for_its_rows(history: BuiltHistory, key: str, placed: str) -> str:
+    """The same query, with the `length` 0 for the rows that are not to get the history.
+
+    A window becomes a group, in the order of its events. It is cut from the newest event back, and
+    ends at a held-out one.
+    """
+    if history.rows == "all":
+        return placed
+    if history.rows == "held out":
+        return f"SELECT * REPLACE (if({IS_TRAINING}, 0, length) AS length) FROM ({placed})"
+    of_user = f"PARTITION BY {key}, is_shared"
+    return f"""
+        WITH marked AS (
+            SELECT *, {IS_TRAINING} AND source = {SOURCES.index("train")} AND {key} <> {NO_KEY}
+                AS is_shared
+            FROM ({placed})
+        ), runs AS (
+            SELECT *,
+                if(is_shared, length - row_number() OVER ({of_user} ORDER BY length), row) AS run
+            FROM marked
+        ), aged AS (
+            SELECT *, row_number() OVER ({of_user}, run ORDER BY length DESC) - 1 AS age FROM runs
+        )
+        SELECT * EXCLUDE (is_shared, run, age) REPLACE (
+            min(row) OVER ({of_user}, run, age // {history.max_length}) AS first,
+            -age AS row,
+            if(age % {history.max_length} = 0, length, 0) AS length
+        ) FROM aged
+    """
 
 
 def _with_event_ids(plan: JoinPlan, history: BuiltHistory, rows: pa.Table) -> pa.Table:
@@ -82,9 +113,7 @@ def _with_event_ids(plan: JoinPlan, history: BuiltHistory, rows: pa.Table) -> pa
     return rows
 
 
-def _carried_events(
-    history: BuiltHistory, carried: CarriedHistory | None, task: PartTask
-) -> pa.Table:
+def _carried_events(history: BuiltHistory, carried: StoredSide | None, task: PartTask) -> pa.Table:
     """They come before any new event of the same time."""
     columns = {"key": pa.nulls(0, pa.int64()), "time": pa.nulls(0, pa.float64())}
     rows = pa.table(columns | {"trained": pa.nulls(0, pa.uint8())})

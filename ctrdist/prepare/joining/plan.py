@@ -29,10 +29,13 @@ from ctrdist.features.sources import (
 )
 from ctrdist.formats.columns import fold
 from ctrdist.prepare.passes import Files
+from ctrdist.prepare.row_notes import TRAIN
 from ctrdist.side.columns import ColumnReader
 from ctrdist.suggest.reading import check_columns, columns_of
 
 SOURCES = (CARRIED, "train", "valid", "test")
+IS_TRAINING = f"(source <= {SOURCES.index('train')} AND split = {TRAIN})"
+"""In SQL."""
 
 
 def side_key(column: str) -> str:
@@ -74,14 +77,16 @@ class JoinPlan:
     def keys(self) -> dict[str, str]:
         """By the user's names."""
         names = [*(side.key for side in self.sides), *(history.by for history in self.histories)]
+        if self.job.retrieval:
+            names.append(self.job.retrieval.item)
         distinct = dict.fromkeys(filter(None, [*names, self.job.data.split.last_of]))
         return {name: f"k{number}" for number, name in enumerate(distinct)}
 
     def log_columns(self, source: str) -> list[str]:
         """Those that the files of this source must have themselves."""
         encoder = self.reader.encoder
-        given = {name for side in self.sides for name in side.columns}
-        given |= {field.column for field in encoder.fields if field.built}
+        given = {name for side in self.sides for name in side.columns if name != side.key}
+        given |= {field.column for history in self.histories for field in history.fields}
         return [name for name in wanted_columns(encoder, source) if name not in given]
 
 
@@ -118,5 +123,7 @@ def _side_source(job: Job, key: str, files: Sequence[storage.File]) -> SideSourc
     encoder = Encoder(job, {})
     of_the_log = {*joining_columns(job), *(field.column for field in encoder.fields if field.built)}
     columns = [c for c in encoder.training_columns if fold(c) in present and c not in of_the_log]
+    if job.retrieval and key == job.retrieval.item:  # the catalogue names items without an event
+        columns.append(key)
     time = job.data.time
     return SideSource(key, files, data, columns, time if time and fold(time) in present else None)

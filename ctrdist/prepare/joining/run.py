@@ -14,14 +14,15 @@ from ctrdist.prepare.engine import Engine
 from ctrdist.prepare.folder import PreparedFolder
 from ctrdist.prepare.growth import Earlier
 from ctrdist.prepare.joining import staging, steps
-from ctrdist.prepare.joining.histories import CarriedHistory, build_history
+from ctrdist.prepare.joining.catalogue import CatalogueSources, catalogue_spec, gather_catalogue
+from ctrdist.prepare.joining.histories import build_history
 from ctrdist.prepare.joining.joined import JoinedRange, log_ranges
 from ctrdist.prepare.joining.parts import Partitioned, PartOf, Shuffle, Workspace, by_key, count_for
 from ctrdist.prepare.joining.plan import JoinPlan
 from ctrdist.prepare.joining.staging import StagedPiece
 from ctrdist.prepare.joining.steps import PartResult, PartTask
 from ctrdist.prepare.passes import Files, PieceGroup, Receipt, file_groups, raw_groups, run_pass
-from ctrdist.side.files import SideFolder
+from ctrdist.side.files import SideFolder, StoredSide
 from ctrdist.side.table import SideSpec
 
 _MOST_MOVED = 0.1
@@ -86,10 +87,14 @@ class Joining:
             rows, _ = self._step("last_of", rows, functools.partial(steps.hold_out_newest, plan))
         if data.group:
             rows = self._in_groups(rows)
+        catalogues = []
+        if plan.job.retrieval:
+            rows, catalogue = self._with_catalogue(rows, specs, earlier)
+            catalogues.append(catalogue)
         for number in range(len(plan.histories)):
             rows, spec = self._with_history(number, rows, log, earlier)
             specs.append(spec)
-        self._side.write_specs(specs)
+        self._side.write_specs([*specs, *catalogues])
         return JoinedLog(self._in_order(rows), totals)
 
     def _with_side(
@@ -150,18 +155,30 @@ class Joining:
             latest=log.newest,
             checksums=[],
         )
-        carried = None
-        carried_size = 0
-        for earlier_number, earlier_spec in enumerate(earlier.side_specs if earlier else ()):
-            if earlier and earlier.side and earlier_spec.is_like(spec):
-                carried = CarriedHistory(earlier.side, earlier_number, earlier_spec)
-                carried_size = earlier.side.size(earlier_number)
-                check_one_unit(log.latest | {"the earlier run's log": earlier_spec.latest})
-                spec.latest = max(filter(None, [spec.latest, earlier_spec.latest]), default=0)
+        carried = _carried(earlier, spec)
+        if carried:
+            check_one_unit(log.latest | {"the earlier run's log": carried.spec.latest})
+            times = [time for time in (spec.latest, carried.spec.latest) if time is not None]
+            spec.latest = max(times, default=None)
         name = f"history{number}"
-        rows = self._keyed(name, rows, self._plan.keys[history.by], count_for(carried_size))
+        rows = self._keyed(name, rows, self._plan.keys[history.by], _parts_for(carried))
         build = functools.partial(build_history, self._plan, self._side, number, carried)
         rows, parts = self._step(name, rows, build)
+        spec.checksums = [part.checksum for part in parts]
+        return rows, spec
+
+    def _with_catalogue(
+        self, rows: Partitioned, sides: Sequence[SideSpec], earlier: Earlier | None
+    ) -> tuple[Partitioned, SideSpec]:
+        spec = catalogue_spec(self._plan)
+        tables = (StoredSide(self._side, i, side) for i, side in enumerate(sides))
+        of_items = next((table for table in tables if table.spec.key == spec.key), None)
+        sources = CatalogueSources(of_items, _carried(earlier, spec))
+        fewest = max(map(_parts_for, sources))
+        rows = self._keyed("catalogue", rows, self._plan.keys[spec.key], fewest)
+        number = len(sides) + len(self._plan.histories)
+        gather = functools.partial(gather_catalogue, self._plan, self._side, number, sources)
+        rows, parts = self._step("catalogue", rows, gather)
         spec.checksums = [part.checksum for part in parts]
         return rows, spec
 
@@ -223,6 +240,18 @@ class Joining:
         in_order = [results[part] for part in range(rows.count)]
         files = [file for result in in_order for file in result.files]
         return Partitioned(folder=name, files=files, count=rows.count, key=rows.key), in_order
+
+
+def _carried(earlier: Earlier | None, spec: SideSpec) -> StoredSide | None:
+    """What the run before an update kept of this history or catalogue."""
+    for number, earlier_spec in enumerate(earlier.side_specs if earlier else ()):
+        if earlier and earlier.side and earlier_spec.is_like(spec):
+            return StoredSide(earlier.side, number, earlier_spec)
+    return None
+
+
+def _parts_for(table: StoredSide | None) -> int:
+    return count_for(table.folder.size(table.number)) if table else 1
 
 
 def _alone(task: PartTask) -> list[PartTask]:

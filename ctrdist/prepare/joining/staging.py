@@ -175,7 +175,7 @@ def stage_side(plan: JoinPlan, space: Workspace, number: int, piece: Piece) -> R
 
 
 def columns_read(side: SideSource) -> list[str]:
-    return [side.key, *side.columns, *([side.time] if side.time else [])]
+    return list(dict.fromkeys([side.key, *side.columns, *([side.time] if side.time else [])]))
 
 
 def _check_cells(plan: JoinPlan, side: SideSource, raw: Raw) -> None:

@@ -1,0 +1,116 @@
+"""The defaults of a retrieval job, and which of its fields describe the item."""
+
+from collections.abc import Collection
+
+import pyarrow as pa
+
+from ctrdist.config.data import Data
+from ctrdist.config.features import fields_of
+from ctrdist.config.job import Job
+from ctrdist.config.keys import keys_of
+from ctrdist.config.load import changed
+from ctrdist.formats.columns import fold
+from ctrdist.formats.files import find_files
+from ctrdist.suggest.cycles import TOO_MANY_ROWS, Choice
+from ctrdist.suggest.reading import columns_of
+from ctrdist.suggest.sample import Sample, take_sample
+from ctrdist.suggest.sizing import FEWEST_ROWS_TO_HOLD_OUT, batch_for, training_rows
+
+_MOST_HELD_OUT = 50_000
+"""Events. Each is held against all items."""
+_TRAINED_ROWS = 10_000_000
+_MOST_EPOCHS = 20
+_STEADY_SHARE = 0.9
+"""A column describes the item if at least this share of the items with several events keep one
+value in it."""
+
+
+def retrieval_choices(rows: int, predicts_next_items: bool) -> dict[str, Choice]:
+    epochs = min(max(_TRAINED_ROWS // max(rows, 1), 1), _MOST_EPOCHS)
+    return {
+        "model.dim": Choice(64),
+        "model.layers": Choice(2 if predicts_next_items else 0),
+        "model.dropout": Choice(0.2 if predicts_next_items else 0.0),
+        "train.batch_size": Choice(min(batch_for(rows), 2048), "for enough steps"),
+        "train.epochs": Choice(epochs, "the run keeps the one that validates best"),
+        "train.decay": Choice("linear"),
+        "train.lr": Choice(0.003),
+        "train.shuffle_rows": Choice(2**20, "as a log is often sorted by its users"),
+        "tables.lr": Choice(0.01),
+    }
+
+
+def split_for(rows: int, user: str) -> dict[str, object]:
+    """The value of `data.split`."""
+    if rows < FEWEST_ROWS_TO_HOLD_OUT:
+        return {"valid": 0}
+    if rows < TOO_MANY_ROWS:
+        return {"last_of": user, "valid": 1}
+    return {"valid": held_out_events(rows)}
+
+
+def held_out_events(rows: int) -> float:
+    """Their share, in a random split."""
+    if rows < FEWEST_ROWS_TO_HOLD_OUT:
+        return 0
+    return min(0.1, float(f"{_MOST_HELD_OUT / rows:.0e}"))
+
+
+def with_retrieval_defaults(job: Job) -> Job:
+    """A job that fixes its epochs needs no validation rows, and gets none."""
+    assert job.retrieval
+    given = {name for name, key in keys_of(job).items() if key.given}
+    rows = training_rows(job)
+    choices = retrieval_choices(rows, job.predicts_next_items)
+    defaults = {name: choice.value for name, choice in choices.items() if name not in given}
+    has_chosen = any(name.startswith("data.split.") and name != "data.split.seed" for name in given)
+    if not (has_chosen or job.data.valid or "train.epochs" in given):
+        defaults["data.split"] = split_for(rows, job.retrieval.user)
+    return changed(job, defaults)
+
+
+def with_item_features(job: Job) -> Job:
+    """In the user's tower, an item's attribute would give the item away.
+
+    Those from the items' side table always join `retrieval.item_features`. Those of the log are
+    guessed if the job leaves that key out, or if an update adds them.
+    """
+    if not job.retrieval:
+        return job
+    item, named = job.retrieval.item, job.retrieval.item_features
+    fields = [
+        field
+        for field in fields_of(job.features)
+        if field.column not in ("", item, job.retrieval.user) and not field.built
+    ]
+    of_item = set()
+    if fields and item in (job.data.join or {}):
+        files = find_files((job.data.join or {})[item])
+        for file in (files[0], files[-1]):
+            of_item |= {*map(fold, columns_of(file.uri, Data(encoding=job.data.encoding), [item]))}
+        of_item.discard(fold(job.data.time or ""))
+    to_guess = {fold(f.column) for f in fields if named is None or f.feature.added} - of_item
+    if to_guess:
+        sample = take_sample(job.data.train, job.data)
+        of_item |= {*map(fold, attributes_of(sample, item, to_guess))}
+    found = [field.name for field in fields if fold(field.column) in of_item]
+    return changed(job, {"retrieval.item_features": list(dict.fromkeys([*(named or ()), *found]))})
+
+
+def attributes_of(sample: Sample, key: str, among: Collection[str]) -> list[str]:
+    """The columns whose value follows from that of `key`. `among` has their folded names."""
+    columns = {fold(name): column for name, column in sample.columns.items()}
+    attributes = []
+    for name in sample.columns:
+        if fold(name) in among and fold(key) in columns:
+            values = [str(cell) for cell in columns[fold(name)].to_pylist()]
+            pairs = pa.table({"key": columns[fold(key)], "value": values})
+            counts = pairs.group_by("key").aggregate(
+                [("value", "count"), ("value", "count_distinct")]
+            )
+            distinct = counts["value_count_distinct"].to_numpy()[
+                counts["value_count"].to_numpy() > 1
+            ]
+            if len(set(values)) > 1 and len(distinct) and (distinct == 1).mean() >= _STEADY_SHARE:
+                attributes.append(name)
+    return attributes
