@@ -151,4 +151,5 @@ def _seal(folder: str, manifest: bundle.BundleManifest) -> None:
         name = str(Path(file.uri).relative_to(folder))
         if name != bundle.MANIFEST and name not in manifest.files:
             manifest.files[name] = bundle.signature(file.uri)
+    manifest.files = dict(sorted(manifest.files.items()))
     write_sealed(f"{folder}/{bundle.MANIFEST}", manifest, BUNDLE)

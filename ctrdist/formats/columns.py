@@ -19,7 +19,8 @@ def positions(uri: str, wanted: Iterable[str], columns: Sequence[str]) -> dict[s
         alike = by_name.get(fold(name), [])
         matches = [i for i in alike if columns[i] == name] or alike
         if not matches:
-            raise JobError(f"{uri} has no column {name!r}; {suggestion(name, columns)}")
+            hint = f"; {suggestion(name, columns)}" if columns else ""
+            raise JobError(f"{uri} has no column {name!r}{hint}")
         if len(matches) > 1:
             raise JobError(f"{uri} has {len(matches)} columns named {name!r}")
         indices[name] = matches[0]

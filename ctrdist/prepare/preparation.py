@@ -258,6 +258,11 @@ class Preparation:
         source = self.files.get(split, self.files["train"])[0].uri
         if split == shards.BEFORE:
             return JobError(f"{source} has no rows")
+        if self.job.data.split.last_of:
+            return JobError(
+                f"data.split: `last_of` leaves {source} no rows for the {split} split; it counts "
+                "each key's events, or with data.group its groups"
+            )
         cause = "" if split in self.files else ", as data.split has it,"
         return JobError(f"{source} has{cause} no rows for the {split} split")
 

@@ -12,10 +12,10 @@ from ctrdist.config.yaml_text import parse_yaml
 from ctrdist.errors import JobError, suggestion
 from ctrdist.features.encoder import Encoder
 from ctrdist.features.python_rows import PythonRows
-from ctrdist.features.sources import is_joined, wanted_columns
-from ctrdist.formats.columns import fold
+from ctrdist.features.sources import is_joined, joining_columns, wanted_columns
+from ctrdist.formats.columns import fold, positions
 from ctrdist.formats.files import find_files
-from ctrdist.formats.frames import Rows, as_files, column_names, columns_among, paths_in
+from ctrdist.formats.frames import IN_MEMORY, Rows, as_files, column_names, columns_among, paths_in
 from ctrdist.suggest.draft import draft_job, task_names
 from ctrdist.suggest.first_guesses import with_first_guesses
 from ctrdist.suggest.reading import columns_of
@@ -52,6 +52,7 @@ def complete_job(
     for split, rows in splits.items():
         wanted = wanted_columns(encoder, split) if encoder else None
         if encoder and wanted and is_joined(encoder.job) and not paths_in(rows):
+            positions(IN_MEMORY, joining_columns(encoder.job, split), sorted(column_names(rows)))
             wanted = columns_among(rows, wanted)  # the others come from side tables, or are built
         written = PythonRows(encoder).written(rows) if encoder else rows
         files[split] = as_files(written, f"{tree['run_dir']}/rows/{split}", wanted)

@@ -103,7 +103,11 @@ def plan_of(job: Job, files: Files, side_files: Mapping[str, Sequence[storage.Fi
                 )
     plan = JoinPlan(job, [side for side in sides if side.columns])
     for source in files.keys() - {CARRIED}:  # carried rows lack the columns of added features
-        check_columns(files[source], job.data, plan.log_columns(source))
+        check_columns(files[source], job.data, joining_columns(job, source))
+        try:
+            check_columns(files[source], job.data, plan.log_columns(source))
+        except JobError as error:
+            raise JobError(f"{error}. No side table has it either") if sides else error from None
     log = files["train"][0].uri
     own_columns = set(map(fold, columns_of(log, job.data, plan.log_columns("train"))))
     for field in (field for history in plan.histories for field in history.fields):

@@ -8,6 +8,7 @@ from ctrdist import storage
 from ctrdist.base.console import progress_bar
 from ctrdist.errors import JobError
 from ctrdist.features.moments import check_one_unit
+from ctrdist.features.sources import CARRIED
 from ctrdist.formats.files import Piece
 from ctrdist.prepare.encoded import JoiningTotals
 from ctrdist.prepare.engine import Engine
@@ -21,7 +22,15 @@ from ctrdist.prepare.joining.parts import Partitioned, PartOf, Shuffle, Workspac
 from ctrdist.prepare.joining.plan import JoinPlan
 from ctrdist.prepare.joining.staging import StagedPiece
 from ctrdist.prepare.joining.steps import PartResult, PartTask
-from ctrdist.prepare.passes import Files, PieceGroup, Receipt, file_groups, raw_groups, run_pass
+from ctrdist.prepare.passes import (
+    Files,
+    PieceGroup,
+    Receipt,
+    file_groups,
+    raw_groups,
+    run_pass,
+    source_of,
+)
 from ctrdist.side.files import SideFolder, StoredSide
 from ctrdist.side.table import SideSpec
 
@@ -45,6 +54,11 @@ class _Staged(NamedTuple):
     @property
     def newest(self) -> float | None:
         return max((time for piece in self.pieces for time in piece.latest.values()), default=None)
+
+    @property
+    def new_rows(self) -> int:
+        pieces = (piece for piece in self.pieces if source_of(piece.name) != CARRIED)
+        return sum(file.rows for piece in pieces for file in piece.files)
 
     def examples(self, key: str) -> str:
         values = next((piece.examples[key] for piece in self.pieces if piece.examples.get(key)), [])
@@ -123,12 +137,16 @@ class Joining:
         join = functools.partial(steps.join_side, self._plan, self._side, number, spec)
         rows, parts = self._step(f"join{number}", rows, join)
         unmatched = sum(part.counted for part in parts)
-        if unmatched == sum(file.rows for file in rows.files):
-            earlier = f" with an earlier {side.time!r}" if side.time else ""
+        if unmatched == log.new_rows:
+            advice = "write both alike"
+            if side.time:
+                advice = (
+                    f"if those match, date its rows before the events, or drop its {side.time!r}"
+                )
             raise JobError(
-                f"data.join: no event has a row{earlier} in {side.files[0].uri}. The log's "
-                f"{side.key!r} are {log.examples(side.key)} and so on, and the table's "
-                f"{staged.examples(side.key)}; write both alike"
+                f"data.join: no event has {'an earlier' if side.time else 'a'} row in "
+                f"{side.files[0].uri}. The log's {side.key!r} are {log.examples(side.key)} and so "
+                f"on, and the table's {staged.examples(side.key)}; {advice}"
             )
         return rows, spec, unmatched
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from ctrdist.errors import JobError
+from ctrdist.features.sources import CARRIED
 from ctrdist.formats.arrays import printable
 from ctrdist.prepare.joining.database import database
 from ctrdist.prepare.joining.parts import RowFile, Workspace
@@ -83,14 +84,15 @@ def sort_side(plan: JoinPlan, folder: SideFolder, number: int, task: PartTask) -
 def join_side(
     plan: JoinPlan, folder: SideFolder, number: int, spec: SideSpec, task: PartTask
 ) -> PartResult:
-    """Counts the events that get no row. A side table of one part fits rows in any parts."""
+    """Counts the new events that get no row. A side table of one part fits rows in any parts."""
     part, parts = (task.part, task.parts) if len(spec.checksums) > 1 else (0, 1)
     filled = ", ".join(
         f"coalesce(log.{plan.columns[name]}, side.c{i}) AS {plan.columns[name]}"
         for i, name in enumerate(spec.columns)
     )
     query = f"""
-        SELECT log.* REPLACE ({filled}), side.key IS NULL AS {_COUNTED}
+        SELECT log.* REPLACE ({filled}),
+            side.key IS NULL AND source <> {SOURCES.index(CARRIED)} AS {_COUNTED}
         FROM log ASOF LEFT JOIN side
             ON log.{plan.keys[spec.key]} = side.key AND log.time > side.time
         ORDER BY log.row
