@@ -20,7 +20,7 @@ from ctrdist.metrics.pending import task_weights
 from ctrdist.metrics.ranking import RankingMetric, metrics_at
 from ctrdist.metrics.reports import Report
 from ctrdist.objectives.objective import Objective
-from ctrdist.score.predictor import Predictor
+from ctrdist.score.reader import BundleReader
 
 FEW_GROUPS = 30
 _ROUNDING = 1e-12
@@ -63,14 +63,16 @@ class _Comparison(NamedTuple):
         return self.figures | {"worse": self.worse, "verdict": f"{self.verdict}."}
 
 
-def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None, top: int) -> Report:
+def compare(a: BundleReader, b: BundleReader, rows: Rows, group_by: str | None, top: int) -> Report:
     """Tasks are matched by their label's column. The first one's figures are also at the top.
 
     Each model reads the rows itself, so they must come in the same order each time.
     """
     shared_tasks = _shared_tasks(a.job, b.job)
     group_by = group_by or group_column(b, rows) or group_column(a, rows)
-    ranking = metrics_at(top) if group_by else ()
+    ranking = metrics_at(top)
+    if not group_by or a.job.retrieval:  # whose own metrics are those
+        ranking = ()
     # A model that was made to rank is judged by its NDCG first.
     judged_first = [metric.name for metric in ranking[:1] if a.job.data.group or b.job.data.group]
     of_a, group_keys = read_outcomes(a, rows, group_by)
@@ -80,7 +82,7 @@ def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None, top: i
     weights = task_weights(a.job, of_a.labels, of_a.weights)
     comparisons = {}
     for in_a, in_b in shared_tasks:
-        task = a.job.all_tasks[in_a]
+        task = a.job.at_top(top).all_tasks[in_a]
         labelled = ~(of_a.labels[:, in_a].isnan() | of_b.labels[:, in_b].isnan())
         if not torch.equal(of_a.labels[labelled, in_a], of_b.labels[labelled, in_b]):
             raise JobError(f"A and B take different labels from the column {task.label!r}")
@@ -100,6 +102,9 @@ def compare(a: Predictor, b: Predictor, rows: Rows, group_by: str | None, top: i
         comparisons[name] = _compare_task(task.objective, ranking, judged_first, paired)
 
     overall = _overall(comparisons)
+    if b.job.retrieval:
+        popular = of_b.report(b.job.at_top(top))["popular"]
+        overall = overall._replace(figures=overall.figures | {"popular": popular})
     if a.job.tasks or b.job.tasks:
         tasks = {name: comparison.report() for name, comparison in comparisons.items()}
         overall = overall._replace(figures=overall.figures | {"tasks": tasks})
@@ -169,11 +174,13 @@ def _measure(
     influences = metrics.influences(logits, rows.labels, rows.weights)
     if rows.groups is None:
         return _Measured(metrics.result(), influences)
+    by_group = {name: np.bincount(rows.groups, x) for name, x in influences.items()}
+    if not ranking:
+        return _Measured(metrics.result(), by_group)
     of_groups = GroupMetrics(ranking)
     ranked = ranked_rows(logits, rows.labels, rows.weights, torch.from_numpy(rows.groups))
     of_groups.add(ranked)
     count = rows.groups.max(initial=-1) + 1
-    by_group = {name: np.bincount(rows.groups, x) for name, x in influences.items()}
     by_group |= {name: x[:count] for name, x in of_groups.influences(ranked).items()}
     return _Measured(of_groups.added_to(metrics.result()), by_group)
 

@@ -17,11 +17,11 @@ from ctrdist.metrics.accumulator import JobMetrics
 from ctrdist.metrics.ranking import USUAL_TOP, metrics_at
 from ctrdist.metrics.reports import Report, by_task
 from ctrdist.score.drift import Drift
-from ctrdist.score.predictor import Predictor
+from ctrdist.score.reader import BundleReader
 
 
 def evaluate_on(
-    predictor: Predictor,
+    predictor: BundleReader,
     rows: Rows,
     group_by: str | None,
     slices: Sequence[str],
@@ -30,12 +30,13 @@ def evaluate_on(
     top: int = USUAL_TOP,
 ) -> Report:
     """Streams the rows. Only `group_by` and `slices` keep a column and the scores in memory."""
-    job = predictor.job
+    ranking = metrics_at(top)
+    job = predictor.job.at_top(top)
     group_by = group_by or group_column(predictor, rows)
     columns = [group_by, *slices] if group_by else slices
     kept_texts: dict[str, list[pa.Array]] = {column: [] for column in columns}
     kept_outcomes = []
-    metrics = JobMetrics(job, ranking=metrics_at(top) if group_by else ())
+    metrics = JobMetrics(job, ranking=ranking if group_by and not job.retrieval else ())
     sample = ImportanceSample()
     bad_rows = 0
     for chunk in read_labelled(predictor, rows, list(kept_texts), drift):

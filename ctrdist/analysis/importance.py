@@ -11,7 +11,7 @@ from ctrdist.config.features import Field
 from ctrdist.config.job import Job
 from ctrdist.features.encoder import Encoder
 from ctrdist.metrics.reports import Report, by_task, joined_report
-from ctrdist.score.predictor import Predictor
+from ctrdist.score.reader import BundleReader
 
 IMPORTANCE_ROWS = 100_000
 
@@ -39,7 +39,7 @@ class ImportanceSample:
         lowest = np.argsort(draws)[:IMPORTANCE_ROWS]
         self._rows = _DrawnRows(encoded.take(lowest), outcomes.take(lowest), draws[lowest])
 
-    def importances(self, predictor: Predictor) -> dict[str, Report]:
+    def importances(self, predictor: BundleReader) -> dict[str, Report]:
         """By field. Sequences that stand side by side come under the first one's name."""
         assert self._rows is not None
         job = predictor.job

@@ -12,13 +12,13 @@ from ctrdist.errors import JobError
 from ctrdist.features import cells
 from ctrdist.features.python_rows import PythonRows
 from ctrdist.formats.columns import fold
-from ctrdist.formats.files import Chunk, find_files
+from ctrdist.formats.files import Chunk
 from ctrdist.formats.frames import IN_MEMORY, Rows, column_names, paths_in
 from ctrdist.formats.parse import BadRow, Raw, absent_columns, parse
 from ctrdist.prepare.examples import read_examples
 from ctrdist.score.drift import Drift
-from ctrdist.score.predictor import Predictor
-from ctrdist.suggest.reading import chunks_in, columns_of
+from ctrdist.score.reader import BundleReader
+from ctrdist.suggest.reading import chunks_in, names_in
 
 
 class Labelled(NamedTuple):
@@ -35,7 +35,7 @@ class Labelled(NamedTuple):
 
 
 def read_labelled(
-    predictor: Predictor, rows: Rows, columns: Sequence[str], drift: Drift
+    predictor: BundleReader, rows: Rows, columns: Sequence[str], drift: Drift
 ) -> Iterator[Labelled]:
     """Streams the rows. In a file or frame without the weight column, each row counts once.
 
@@ -75,17 +75,12 @@ def read_labelled(
         raise JobError(f"{paths[0] if paths else IN_MEMORY} has no rows")
 
 
-def group_column(predictor: Predictor, rows: Rows) -> str | None:
+def group_column(predictor: BundleReader, rows: Rows) -> str | None:
     """The job's `data.group`, if the rows have it."""
     data = predictor.job.data
     if not data.group:
         return None
-    paths = paths_in(rows)
-    if paths:
-        wanted = [data.group, *predictor.columns.wanted]
-        names = columns_of(find_files(paths)[0].uri, data.for_scoring(), wanted)
-    else:
-        names = list(column_names(rows))
+    names = names_in(rows, data, [data.group, *predictor.columns.wanted])
     return data.group if fold(data.group) in map(fold, names) else None
 
 

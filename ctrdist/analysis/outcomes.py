@@ -15,7 +15,7 @@ from ctrdist.features.hashing import text_keys
 from ctrdist.formats.frames import IN_MEMORY, Rows, paths_in
 from ctrdist.metrics.accumulator import JobMetrics
 from ctrdist.metrics.reports import Report
-from ctrdist.score.predictor import Predictor
+from ctrdist.score.reader import BundleReader
 
 NO_GROUP = 0
 """The key of a row whose group's cell is empty."""
@@ -58,7 +58,9 @@ class GroupedOutcomes(NamedTuple):
     """[rows]: the key of each row's group."""
 
 
-def read_outcomes(predictor: Predictor, rows: Rows, group_by: str | None = None) -> GroupedOutcomes:
+def read_outcomes(
+    predictor: BundleReader, rows: Rows, group_by: str | None = None
+) -> GroupedOutcomes:
     """Bad rows keep their place, with NaN labels, so that two models' rows stay aligned."""
     parts = []
     groups = []

@@ -36,7 +36,17 @@ def results(runs: Sequence[Run]) -> str:
         if run.result.get("rows_per_second"):
             row["Rows/s"] = round(run.result["rows_per_second"])
         rows.append(row)
+    rows += [_popular_row(run) for run in runs if run.job.retrieval and run.result]
     return table(rows) + _NOTE_ON_INTERVALS
+
+
+def _popular_row(run: Run) -> TableRow:
+    row: TableRow = {"Run": run.name, "Model": "the most popular items"}
+    for split, title in SPLIT_TITLES.items():
+        values = run.metrics_on(split).get("popular", {})
+        for metric in run.job.all_tasks[0].objective.metrics if values else ():
+            row[f"{title} {metric.title}"] = values[metric.name]
+    return row
 
 
 def _metric_cells(run: Run, split: str) -> TableRow:

@@ -16,6 +16,7 @@ from ctrdist.api.plan import plan
 from ctrdist.api.predict import predict
 from ctrdist.api.prepare import prepare
 from ctrdist.api.recipes import recipes
+from ctrdist.api.recommend import recommend
 from ctrdist.api.report import report
 from ctrdist.api.serve import serve
 from ctrdist.api.submit import follow, status, stop, submit
@@ -26,6 +27,6 @@ from ctrdist.api.update import update
 
 __all__ = [
     "compare", "demo", "evaluate", "explain", "export", "follow", "init", "patch", "plan",
-    "predict", "prepare", "recipes", "report", "serve", "status", "stop", "submit", "synth",
-    "train", "tune", "update",
+    "predict", "prepare", "recipes", "recommend", "report", "serve", "status", "stop", "submit",
+    "synth", "train", "tune", "update",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from ctrdist import storage
 from ctrdist.api.arguments import Column, Place, column_name
-from ctrdist.api.evaluate import open_predictor
+from ctrdist.api.evaluate import open_reader
 from ctrdist.errors import JobError
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ def compare(
     """
     from ctrdist.analysis import comparison
 
-    baseline = open_predictor(storage.absolute(a))
-    candidate = open_predictor(storage.absolute(b))
+    baseline = open_reader(storage.absolute(a))
+    candidate = open_reader(storage.absolute(b))
     report = comparison.compare(baseline, candidate, _computed(data), column_name(group_by), top)
     if fail_if_worse and report["worse"]:
         raise JobError(" ".join(report["worse"]))

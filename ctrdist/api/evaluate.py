@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ctrdist.formats.frames import Rows
     from ctrdist.score.drift import Drift
     from ctrdist.score.predictor import Predictor
+    from ctrdist.score.reader import BundleReader
+    from ctrdist.score.recommender import Recommender
 
 
 def evaluate(
@@ -29,7 +31,7 @@ def evaluate(
     from ctrdist.export.format import is_bundle
 
     source = storage.absolute(run)
-    predictor = open_predictor(source)
+    predictor = open_reader(source)
     report = run_evaluation(predictor, data, group_by, slices, importance, predictor.drift, top)
     log_warnings(predictor.drift.warnings())
     has_options = column_name(group_by) or column_list(slices) or importance
@@ -40,7 +42,7 @@ def evaluate(
 
 
 def run_evaluation(
-    predictor: "Predictor",
+    predictor: "BundleReader",
     rows: "Rows",
     group_by: Column | None,
     slices: Columns,
@@ -56,10 +58,17 @@ def run_evaluation(
     )
 
 
-def open_predictor(source: str) -> "Predictor":
-    """Of a bundle or a run. A run is exported to temporary files, which the predictor maps."""
+def open_reader(source: str) -> "Predictor | Recommender":
+    """Of a bundle or a run. A run is exported to temporary files, which the reader maps."""
+    from ctrdist.export.read import open_bundle
     from ctrdist.export.write import as_bundle
-    from ctrdist.score.predictor import Predictor
+    from ctrdist.score.recommender import reader_of
 
     with as_bundle(source, log) as bundle:
-        return Predictor(bundle)
+        return reader_of(open_bundle(bundle))
+
+
+def open_predictor(source: str) -> "Predictor":
+    from ctrdist.score.recommender import as_predictor
+
+    return as_predictor(open_reader(source))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from ctrdist import storage
 from ctrdist.api.arguments import Place
 from ctrdist.base.console import discard, log
+from ctrdist.errors import JobError
 from ctrdist.storage import outputs
 
 if TYPE_CHECKING:
@@ -29,12 +30,21 @@ def export(
     With `calibrate`, held-out rows, the scores are corrected to match those rows' labels.
     """
     from ctrdist.analysis.calibration import fit_calibration
+    from ctrdist.checkpoint.load import use_outcome
     from ctrdist.daily.calibration import carried_calibration, check_not_trained_on
+    from ctrdist.daily.source import folder_of
     from ctrdist.export.delta import write_delta
     from ctrdist.export.write import write_bundle
+    from ctrdist.score.index import tuned_index
 
     source = storage.absolute(run)
     target = outputs.place_for(bundle, overwrite)
+    checkpoint = use_outcome(source, lambda outcome: outcome, discard)
+    index = None
+    if checkpoint.origin.job.retrieval:
+        if onnx or _is_given(calibrate):
+            raise JobError("--onnx and --calibrate are for rankers, and this is a retrieval model")
+        index = functools.partial(tuned_index, folder_of(checkpoint).typical_users, log)
     with contextlib.ExitStack() as stack:
         fit = None
         if _is_given(calibrate):
@@ -42,10 +52,10 @@ def export(
             check_not_trained_on(source, files)
             fit = functools.partial(fit_calibration, rows=files)
         if not since:
-            return write_bundle(source, target, dtype or "fp32", onnx, log, fit)
+            return write_bundle(source, target, dtype or "fp32", onnx, log, fit, index)
         base = storage.absolute(since)
         carried = None if fit else carried_calibration(source, base, log)
-        return write_delta(source, target, base, dtype, onnx, log, fit, carried)
+        return write_delta(source, target, base, dtype, onnx, log, fit, carried, index)
 
 
 def _is_given(rows: "Rows | None") -> bool:

@@ -26,12 +26,15 @@ def init(
     join: "Mapping[Column, Rows] | None" = None,
     time: Column | None = None,
     group: Column | None = None,
+    user: Column | None = None,
+    item: Column | None = None,
 ) -> list[str]:
     """Writes a job file from a sample of the data. Returns the guesses that it is unsure of.
 
     It prints how text is read, and which columns are left out. Several
     labels become `tasks`. Rows in memory are written into the job's `run_dir`. `join`, `time`
-    and `group` are the keys of `data`.
+    and `group` are the keys of `data`. A log without a label, or with a `user` and an `item`, gets
+    a job for retrieval.
     """
     from ctrdist.api import stored_rows
     from ctrdist.formats.frames import paths_in
@@ -43,7 +46,8 @@ def init(
     positive = None if positive is None else str(positive)
     patterns = paths_in(data)
     _check_target(target, patterns or [])
-    given: dict[str, object] = {"time": column_name(time), "group": column_name(group)}
+    columns = {"time": time, "group": group, "user": user, "item": item}
+    given: dict[str, object] = {key: column_name(column) for key, column in columns.items()}
     with stored_rows.folder_in(RunFolder(run_dir)) as folder:
         if join:
             given["join"] = side_files = folder.side_files_of(join)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ctrdist import storage
 from ctrdist.api.arguments import Column, Columns, Place
-from ctrdist.api.evaluate import open_predictor, run_evaluation
+from ctrdist.api.evaluate import open_reader, run_evaluation
 from ctrdist.api.export import export
 from ctrdist.api.update import run_update
 from ctrdist.base.console import discard
@@ -27,6 +27,8 @@ from ctrdist.model import heads
 from ctrdist.score.drift import Drift
 from ctrdist.score.explaining import Explanation
 from ctrdist.score.predictor import Predictor, Scores
+from ctrdist.score.reader import BundleReader
+from ctrdist.score.recommender import Recommendations, as_predictor, as_recommender
 from ctrdist.stored.history import read_lines
 from ctrdist.stored.run_folder import RunFolder
 
@@ -34,7 +36,7 @@ from ctrdist.stored.run_folder import RunFolder
 def load(path: Place, *, head: type[nn.Module] | None = None) -> "TrainedModel":
     """Opens a bundle or a run folder. `head` stands in for a class that can't be imported."""
     model = TrainedModel(ModelFolder(storage.absolute(path)), head)
-    model.predictor  # noqa: B018, so that damage shows now, and the files may be replaced later
+    model._reader  # noqa: B018, so that damage shows now, and the files may be replaced later
     return model
 
 
@@ -85,11 +87,15 @@ class TrainedModel:
         """
         return [flatten(line) for line in read_lines(self.path)]
 
-    @functools.cached_property
+    @property
     def predictor(self) -> Predictor:
+        return as_predictor(self._reader)
+
+    @functools.cached_property
+    def _reader(self) -> BundleReader:
         """For a run folder, this first exports a temporary bundle."""
         self._register_head()
-        return open_predictor(self.path)
+        return open_reader(self.path)
 
     def predict(self, rows: Rows, shared: Mapping[str, Any] | None = None) -> Scores:
         """A score for each row, in their order; with `tasks`, a dict of such arrays by task.
@@ -98,6 +104,20 @@ class TrainedModel:
         """
         with self._watching() as drift:
             return self.predictor.predict(rows, shared, drift)
+
+    def recommend(
+        self, rows: Rows, top: int = 10, *, seen: bool = False, ranker: "TrainedModel | None" = None
+    ) -> Recommendations:
+        """For a retrieval model: the `items` that are best for each row, and their `scores`.
+
+        Items that the row's user has had are left out, unless `seen`. A `ranker` orders the
+        candidates.
+        """
+        if not isinstance(ranker, TrainedModel | None):
+            raise JobError("`ranker` is a model, as ctrdist.load gives it")
+        predictor = ranker.predictor if ranker else None
+        with self._watching() as drift:
+            return as_recommender(self._reader).recommend(rows, top, seen, predictor, drift)
 
     def evaluate(
         self,
@@ -110,7 +130,7 @@ class TrainedModel:
     ) -> dict[str, Any]:
         """The metrics on labelled rows, as `ctrdist evaluate` gives them."""
         with self._watching() as drift:
-            return run_evaluation(self.predictor, rows, group_by, slices, importance, drift, top)
+            return run_evaluation(self._reader, rows, group_by, slices, importance, drift, top)
 
     def explain(self, rows: Rows, shared: Mapping[str, Any] | None = None) -> Explanation:
         """For each field, its part of each row's logit. With the entry `(baseline)`, which is the
@@ -173,7 +193,7 @@ class TrainedModel:
 
     def __getstate__(self) -> _Pickled:
         """A pickle holds the weights, as the model's folder may be temporary or out of reach."""
-        opened = self.predictor.manifest if is_bundle(self.path) else None
+        opened = self._reader.manifest if is_bundle(self.path) else None
         return {"files": model_files(self.path, opened), "head": self._head, "curve": self.curve}
 
     def __setstate__(self, state: _Pickled) -> None:
@@ -194,9 +214,9 @@ class TrainedModel:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[Drift]:
         """Counts one call's missing and unseen values, and then warns its caller of them."""
-        drift = Drift(self.predictor.drift.expected)
+        drift = Drift(self._reader.drift.expected)
         yield drift
-        self.predictor.drift.add(drift)
+        self._reader.drift.add(drift)
         for warning in drift.warnings():
             warnings.warn(warning, stacklevel=4)
 

@@ -78,6 +78,8 @@ def _add_starting_commands(add_command: _AddCommand) -> None:
     )
     init.add_argument("--time", metavar="COLUMN", help="the column that orders the events")
     init.add_argument("--group", metavar="COLUMN", help="marks the rows that are ranked together")
+    init.add_argument("--user", metavar="COLUMN", help="for retrieval: the column of the user")
+    init.add_argument("--item", metavar="COLUMN", help="for retrieval: the column of the item")
     init.add_argument("-o", "--output", metavar="JOB", required=True, help="the job file to write")
     _add_overwrite(init)
 
@@ -184,20 +186,28 @@ def _add_serving_commands(add_command: _AddCommand) -> None:
     predict.add_argument("bundle", metavar="BUNDLE", help=_BUNDLE)
     _add_data(predict)
     predict.add_argument("out", metavar="OUT", help="the .csv or .parquet file to write")
-    predict.add_argument(
-        "--keep",
-        metavar="COLUMN",
-        action="append",
-        help="copy this input column to the output; may be repeated",
-    )
+    _add_keep(predict)
     predict.add_argument("--address", help="run on Ray: local, auto or host:port")
     _add_overwrite(predict)
+
+    recommend = add_command(api.recommend, results.line_count)
+    recommend.add_argument("bundle", metavar="BUNDLE", help="the bundle of a retrieval model")
+    recommend.add_argument(
+        "rows", metavar="ROWS", nargs="+", help="files of rows that each name a user"
+    )
+    recommend.add_argument("out", metavar="OUT", help="the .csv or .parquet file to write")
+    recommend.add_argument("--top", type=int, metavar="K", help="items for each row (default: 10)")
+    _add_keep(recommend)
+    _add_ranker(recommend)
+    recommend.add_argument("--seen", action="store_true", help="allow items that the user has had")
+    _add_overwrite(recommend)
 
     serve = add_command(api.serve, results.nothing)
     serve.add_argument("bundle", metavar="BUNDLE", help=_BUNDLE)
     serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=int, help="0 picks a free one (default: 8000)")
     serve.add_argument("--name", help="the model's name in the /v2 routes (default: ctrdist)")
+    _add_ranker(serve)
 
 
 def _add_cluster_commands(add_command: _AddCommand) -> None:
@@ -247,6 +257,21 @@ def _add_overrides(command: argparse.ArgumentParser) -> None:
 def _add_data(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "data", metavar="DATA", nargs="+", help="files, folders, globs or URIs of raw rows"
+    )
+
+
+def _add_keep(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--keep",
+        metavar="COLUMN",
+        action="append",
+        help="copy this input column to the output; may be repeated",
+    )
+
+
+def _add_ranker(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--ranker", metavar="BUNDLE", help="a ranking model that orders the retrieved candidates"
     )
 
 

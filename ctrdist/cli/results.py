@@ -42,6 +42,10 @@ def scored(rows: int) -> str:
     return f"Scored {rows:,} rows."
 
 
+def line_count(count: int) -> str:
+    return f"Wrote {count:,} lines."
+
+
 def prepared(data: "Prepared") -> str:
     from ctrdist.prepare.summary import describe
 
@@ -106,6 +110,8 @@ def training(result: Mapping[str, Any]) -> str:
             texts += [f"{split}, {name}: {metrics(task)}" for name, task in report["tasks"].items()]
         elif report:
             texts.append(f"{split}: {metrics(report)}")
+        if report and "popular" in report:
+            texts.append(f"{split}, the most popular items: {metrics(report['popular'])}")
     return lines(texts)
 
 

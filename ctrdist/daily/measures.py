@@ -90,6 +90,17 @@ MEASURES = {
         "{:.3f}".format,
         of_the_model=True,
     ),
+    "mrr": Measure(
+        Leeway(
+            spread=lambda usual: 0.15 * usual.value,
+            margin=lambda usual: 0.25 * usual.value,
+            stops="fall",
+            first_run_compares=False,
+        ),
+        "the earlier model's MRR on {}",
+        "{:.4f}".format,
+        of_the_model=True,
+    ),
     "rows": Measure(
         Leeway(spread=_fixed(0.3), margin=_fixed(math.log(2.5)), stops="fall", fewest_days=3),
         "the number of rows",

@@ -46,7 +46,7 @@ def of_labels(job: Job, profile: Profile) -> Observations:
         if job.tasks:
             share = 1 - totals.rows / profile.rows
             observations[Topic("unlabelled", task.label)] = Observation(share, profile.rows)
-        if totals.weight:
+        if totals.weight and not job.retrieval:
             measure = "rate" if task.objective.is_binary else "mean"
             observations[Topic(measure, task.label)] = _mean_label(task, totals)
     return observations
@@ -61,7 +61,8 @@ def of_model(job: Job, profile: Profile, metrics: Report) -> Observations:
             continue
         label = _mean_label(task, totals)
         label_rows = max(label.rows * report["rows"] / totals.rows, 1)
-        observe = _of_probabilities if task.objective.is_binary else _of_numbers
+        usual = _of_probabilities if task.objective.is_binary else _of_numbers
+        observe = _of_places if job.retrieval else usual
         for measure, observation in observe(report, label._replace(rows=label_rows)).items():
             observations[Topic(measure, task.label)] = observation
     return observations
@@ -81,6 +82,13 @@ def _of_probabilities(report: Report, rate: Observation) -> dict[str, Observatio
         error = abs(math.log((expected + 1) / (clicks + 1)))
         observations["calibration"] = Observation(error, expected + 1, noise=1)
     return observations
+
+
+def _of_places(report: Report, events: Observation) -> dict[str, Observation]:
+    """By measure. A reciprocal rank's variance is about half its mean."""
+    if report.get("mrr") is None:
+        return {}
+    return {"mrr": Observation(report["mrr"], events.rows, math.sqrt(report["mrr"] / 2))}
 
 
 def _of_numbers(report: Report, mean: Observation) -> dict[str, Observation]:

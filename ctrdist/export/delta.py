@@ -5,11 +5,13 @@ their places as `NAME/gaps`, each counted from the one before. For side tables a
 `side.changes`.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ctrdist import storage
@@ -37,6 +39,7 @@ def write_delta(
     log: Logger,
     calibrate: Callable[[str], stored.Calibration] | None,
     carried: stored.Calibration | None = None,
+    make_index: Callable[[str], Arrays] | None = None,
 ) -> int:
     """Returns the delta's bytes. With `onnx`, the patched bundle will have an ONNX model.
 
@@ -52,10 +55,15 @@ def write_delta(
         if calibrate:
             with as_bundle(checkpoint.uri, log, base.dtype) as whole:
                 manifest.calibration = calibrate(whole)
+        index_file = []
+        if make_index:
+            with as_bundle(checkpoint.uri, log, base.dtype) as whole:
+                index = {name: torch.tensor(array) for name, array in make_index(whole).items()}
+            index_file = [(stored.INDEX, index)] if index else []
         old, side = _counterparts(since, base, manifest)
         files: stored.FileList = {}
         with publishing(target, stored.DELTA_MANIFEST) as draft:
-            for name, tensors in files_of(checkpoint, manifest):
+            for name, tensors in itertools.chain(files_of(checkpoint, manifest), index_file):
                 content = safetensors.torch.save(tensors)
                 manifest.files[name] = stored.content_signature(content)
                 if name in side.files:

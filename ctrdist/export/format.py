@@ -20,6 +20,7 @@ MANIFEST = "bundle.json"
 DELTA_MANIFEST = "delta.json"
 HEAD = "head.safetensors"
 ENCODER = "encoder.safetensors"
+INDEX = "index.safetensors"
 ONNX_FOLDER = "onnx"
 
 Dtype = Literal["fp32", "fp16", "int8"]
@@ -70,6 +71,7 @@ class BundleManifest(BaseModel):
         The seed stays, for a head that draws constants.
         """
         sections = {"run_dir", "task", "data", "features", "tasks", "model", "legacy"}
+        sections.add("retrieval")
         unused = {
             "data": {"train", "valid", "test", "split", "join", "prepared_dir"},
             "model": {"init_from"},

@@ -23,6 +23,7 @@ from ctrdist.export.read import Bundle
 from ctrdist.features.bags import places_in_row
 from ctrdist.features.layout import Layout
 from ctrdist.formats.frames import Rows
+from ctrdist.model.network import Network
 from ctrdist.model.pooling import LookupIds, Pooling
 
 if TYPE_CHECKING:
@@ -102,6 +103,7 @@ class _Scorer(nn.Module):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
         self.layout = bundle.encoder.layout
+        assert isinstance(bundle.network, Network)
         self.network = bundle.network
         self.pooling = Pooling(self.layout)
         self.input_names = InputNames(self.layout)

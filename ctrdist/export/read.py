@@ -17,6 +17,7 @@ from ctrdist.export import format as stored
 from ctrdist.features.encoder import Encoder
 from ctrdist.model.network import Network
 from ctrdist.model.pooling import StoredTable
+from ctrdist.model.towers import Towers, network_of
 from ctrdist.side.files import file_names, table_of
 from ctrdist.side.table import SideTable
 
@@ -28,9 +29,11 @@ Files = dict[str, dict[str, Tensor]]
 class Bundle:
     manifest: stored.BundleManifest
     encoder: Encoder
-    network: Network
+    network: Network | Towers
     tables: dict[str, StoredTable]
     side: list[SideTable]
+    index: stored.Arrays
+    """Empty unless it has a large catalogue. See `score.index`."""
 
 
 def open_bundle(uri: str, verify: bool = True, shared: bool = False) -> Bundle:
@@ -82,14 +85,15 @@ def _mapped_from_cache(uri: str, manifest: stored.BundleManifest) -> Files:
 
 def _opened(manifest: stored.BundleManifest, files: Files) -> Bundle:
     encoder = Encoder(manifest.job, as_arrays(files[stored.ENCODER]))
-    network = Network(manifest.job, encoder.layout).eval()
+    network = network_of(manifest.job, encoder.layout).eval()
     network.load_state_dict(files[stored.HEAD])
     if manifest.calibration:
         network.calibration = torch.tensor(manifest.calibration).T
     tables: dict[str, StoredTable] = {
         table: [files[name] for name in names] for table, names in manifest.table_files.items()
     }
-    return Bundle(manifest, encoder, network, tables, side_tables(manifest, files))
+    index = as_arrays(files.get(stored.INDEX, {}))
+    return Bundle(manifest, encoder, network, tables, side_tables(manifest, files), index)
 
 
 def side_tables(manifest: stored.BundleManifest, files: Files) -> list[SideTable]:

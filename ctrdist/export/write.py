@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -37,10 +38,11 @@ def write_bundle(
     onnx: bool,
     log: Logger,
     calibrate: Callable[[str], bundle.Calibration] | None = None,
+    make_index: Callable[[str], bundle.Arrays] | None = None,
 ) -> int:
     """Builds the bundle in a temporary folder, and moves it into place. Returns its bytes.
 
-    `calibrate` gets the uncalibrated bundle's folder.
+    `calibrate` and `make_index` get the folder of the bundle as it is before them.
     """
     dtypes = typing.get_args(bundle.Dtype)
     if dtype not in dtypes:
@@ -54,6 +56,10 @@ def write_bundle(
             if calibrate:
                 _seal(draft, manifest)
                 manifest.calibration = calibrate(draft)
+            if make_index:
+                _seal(draft, manifest)
+                if index := make_index(draft):
+                    storage.write(f"{draft}/{bundle.INDEX}", safetensors.numpy.save(index))
             return finish(draft, manifest, onnx)
 
     return use_outcome(run, write, log)

@@ -48,12 +48,17 @@ def item_keys(column: Cells, job: Job) -> np.ndarray:
     return cells.keys(column, markers, respelled=True).keys
 
 
-def seen_keys(raw: Raw, job: Job, columns: Sequence[str] = (SEEN,)) -> pa.Array:
-    """A list for each row, of the items in those of the columns that `raw` has."""
-    syntaxes = {field.column: field.feature.separator for field in fields_of(job.features)}
+def seen_keys(
+    raw: Raw, job: Job, columns: Sequence[str] = (SEEN,), stored: pa.Array | None = None
+) -> pa.Array:
+    """For each row, the items in those of the columns that `raw` has, and in `stored`."""
+    separators = {field.column: field.feature.separator for field in fields_of(job.features)}
+    lists = [cells.cells(raw, name) for name in columns if name in raw.columns]
+    if stored is not None:
+        lists.append(Cells(raw, SEEN, stored))
     rows, keys = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-    for name in filter(raw.columns.__contains__, columns):
-        items = items_of(cells.cells(raw, name), ListSyntax(syntaxes.get(name, "|"), True))
+    for column in lists:
+        items = items_of(column, ListSyntax(separators.get(column.column, "|"), True))
         rows.append(items.rows)
         keys.append(item_keys(items, job))
     all_rows = np.concatenate(rows)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ctrdist.export.read import Bundle
 from ctrdist.features.layout import TRAIN_ONLY
 from ctrdist.loading.batch import dense_features
+from ctrdist.model.network import Network
 from ctrdist.model.pooling import LookupIds, pooled, table_rows
 from ctrdist.model.positions import Jagged, Positions
 from ctrdist.score.encoding import EncodedRows
@@ -53,7 +54,8 @@ class BlockReader:
     def __init__(self, bundle: Bundle) -> None:
         self._layout = bundle.encoder.layout
         self._tables = bundle.tables
-        histories = self._layout.histories if bundle.network.inputs.pads else ()
+        pads = isinstance(bundle.network, Network) and bundle.network.inputs.pads
+        histories = self._layout.histories if pads else ()
         self._padded_ids = sum(history.max_length * len(history.lookups) for history in histories)
         """A head that reads whole histories gets each row's padded to its `max_length`."""
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ctrdist.export.read import Bundle
 from ctrdist.model.fields import PaddedSequence
 from ctrdist.model.inputs import Pooled
+from ctrdist.model.network import Network
 from ctrdist.score.blocks import BLOCK_ROWS, NetworkInputs
 
 Explanation: TypeAlias = Any
@@ -25,6 +26,7 @@ _ORDERS = 8
 
 class Explainer:
     def __init__(self, bundle: Bundle) -> None:
+        assert isinstance(bundle.network, Network)
         self._network = bundle.network
         self._tasks = list(bundle.manifest.job.tasks)
         self._baseline = bundle.manifest.baseline

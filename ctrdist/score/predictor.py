@@ -15,29 +15,28 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ctrdist import storage
 from ctrdist.config.features import Field
 from ctrdist.errors import JobError, suggestion
-from ctrdist.export.read import Bundle, open_bundle
+from ctrdist.export.read import Bundle
 from ctrdist.features import cells
-from ctrdist.features.encoder import Values
-from ctrdist.features.python_rows import PythonRows
 from ctrdist.features.stacked import Unusual
 from ctrdist.formats.columns import fold
 from ctrdist.formats.files import Chunk
 from ctrdist.formats.frames import IN_MEMORY, Rows, as_array, column_names, paths_in
 from ctrdist.formats.parse import Raw, parse
 from ctrdist.formats.records import cells_of
+from ctrdist.model.network import Network
 from ctrdist.model.pooling import table_rows
 from ctrdist.model.positions import Positions
 from ctrdist.score.blocks import BlockReader, NetworkInputs
 from ctrdist.score.drift import Drift
 from ctrdist.score.encoding import EncodedRows, SplitEncoder
 from ctrdist.score.explaining import Explainer, Explanation
+from ctrdist.score.reader import BundleReader, opened
 from ctrdist.score.requests import RequestReader
-from ctrdist.side.filling import Filler, scoring_columns
 from ctrdist.suggest.reading import chunks_to_score
 
+ONLY_RECOMMENDS = "this is a retrieval model, which scores no given rows; use `recommend`"
 _ONEDNN_ROWS = 64
 """oneDNN repacks the weights in each call, which costs more than it gains on fewer rows."""
 Scores: TypeAlias = Any
@@ -58,25 +57,18 @@ class _OneDNN(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class Predictor:
+class Predictor(BundleReader):
     """Holds the head in memory, and maps the tables from disk. Threads may share one."""
 
     def __init__(self, bundle: str | os.PathLike[str] | Bundle, verify: bool = True) -> None:
         """Without `verify`, the files' sizes are checked but not their checksums."""
-        if not isinstance(bundle, Bundle):
-            bundle = open_bundle(storage.absolute(bundle), verify)
-        self.manifest = bundle.manifest
-        self.job = bundle.manifest.job
-        self.encoder = bundle.encoder
+        bundle = opened(bundle, verify)
+        if not isinstance(bundle.network, Network):
+            raise JobError(ONLY_RECOMMENDS)
+        super().__init__(bundle)
         self.network = bundle.network
         self.shards = bundle.tables
-        self._bundle = bundle
         self._blocks = BlockReader(bundle)
-        self._python_rows = PythonRows(self.encoder)
-        self.columns = scoring_columns(self.encoder, self.manifest.side)
-        self.filler = Filler(self.encoder, bundle.side)
-        self.drift = Drift(self.manifest.shares)
-        """Counts the missing and unseen values in all rows that this predictor has encoded."""
 
     def predict(
         self, rows: Rows, shared: Mapping[str, Any] | None = None, drift: Drift | None = None
@@ -134,19 +126,6 @@ class Predictor:
 
     def encode(self, rows: Rows) -> pa.Table:
         return pa.concat_tables(self._encoded(self._python_rows.written(rows), self.drift))
-
-    def encode_raw(self, raw: Raw, drift: Drift) -> pa.Table:
-        """Fills in `raw`'s gaps from the side tables and histories, and refuses any bad row."""
-        self.filler.fill(raw)
-        values = self.encoder.read(raw)
-        raw.refuse_bad_rows()
-        return self.encoded(raw, values, drift)
-
-    def encoded(self, raw: Raw, values: Values, drift: Drift) -> pa.Table:
-        """Encodes parsed rows, and counts their missing and unseen values in `drift`."""
-        ids = self.encoder.ids(values)
-        drift.count(self.encoder, raw, values, ids)
-        return self.encoder.table(values, ids, len(raw.lines))
 
     def scores(self, encoded: pa.Table, place: Callable[[int], str] = _numbered) -> Scores:
         """`place` names a row in a message."""

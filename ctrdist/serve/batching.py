@@ -8,6 +8,8 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 
 from ctrdist.score.predictor import Predictor, Scores
+from ctrdist.score.reader import BundleReader
+from ctrdist.score.recommender import as_predictor
 from ctrdist.serve.protocols import Call, OutputScores
 
 _MOST_ROWS = 16
@@ -25,10 +27,10 @@ def scores_alone(predictor: Predictor, call: Call, abandoned: threading.Event) -
     return _by_output(predictor, predictor.joined_scores(blocks))
 
 
-def scores_together(predictor: Predictor, calls: Mapping[int, Call]) -> dict[int, OutputScores]:
+def scores_together(reader: BundleReader, calls: Mapping[int, Call]) -> dict[int, OutputScores]:
     """For those of the calls that could be scored together. If one of them is wrong, none of its
     company gets scores here, so that each error is found alone."""
-    if len(calls) < 2 or predictor.job.model.head:  # a user's head may mix the rows of a batch
+    if len(calls) < 2 or reader.job.model.head:  # a user's head may mix the rows of a batch
         return {}
     alike: dict[Hashable, dict[int, list[dict[str, Any]]]] = {}
     for number, call in calls.items():
@@ -39,7 +41,7 @@ def scores_together(predictor: Predictor, calls: Mapping[int, Call]) -> dict[int
     for company in alike.values():
         if len(company) > 1:
             with contextlib.suppress(Exception):
-                scores |= _scores_of(predictor, company)
+                scores |= _scores_of(as_predictor(reader), company)
     return scores
 
 

@@ -6,6 +6,8 @@ from ctrdist.errors import JobError
 
 MAX_BYTES = 2**24
 MAX_ROWS = 10_000
+MAX_USERS = 100
+"""The rows of one request for recommendations."""
 MAX_BRACKETS = 2**20
 """Lists and objects in a body. Each takes 30 times its text in memory, and slows the collector."""
 RETRY_SECONDS = 1

@@ -4,14 +4,18 @@ import enum
 import gc
 import hashlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ctrdist import storage
 from ctrdist.base.console import Logger
+from ctrdist.errors import JobError
 from ctrdist.export.format import BundleManifest, identity
 from ctrdist.export.read import open_copy
 from ctrdist.score.drift import Drift
 from ctrdist.score.predictor import Predictor
+from ctrdist.score.reader import BundleReader
+from ctrdist.score.recommender import Recommender, as_predictor, as_recommender, reader_of
 
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 30.0
@@ -26,8 +30,12 @@ class ReloadOutcome(enum.StrEnum):
 
 @dataclass(frozen=True)
 class ServedModel:
-    predictor: Predictor
+    reader: BundleReader
     bundle_id: str
+
+    @property
+    def predictor(self) -> Predictor:
+        return as_predictor(self.reader)
 
 
 def bundle_id(manifest: BundleManifest) -> str:
@@ -38,17 +46,29 @@ def bundle_id(manifest: BundleManifest) -> str:
 class LiveBundle:
     """A request takes `model` once, and so is scored by one model from start to end."""
 
-    def __init__(self, uri: str, log: Logger) -> None:
+    def __init__(
+        self,
+        uri: str,
+        log: Logger,
+        ranker: str | None = None,
+        check: Callable[[BundleReader], object] = lambda reader: None,
+    ) -> None:
+        """`check` raises for a model that can't be served."""
         self.uri = uri
         self._log = log
+        self._check = check
         self._files = self._list_files()
         self.model = self._open_model()
+        self.ranker = LiveBundle(ranker, log, check=self._check_ranker) if ranker else None
+        """It changes over by itself."""
         self.changes = dict.fromkeys(ReloadOutcome, 0)
         self._pause = _FIRST_PAUSE
         self._next_try = 0.0
 
     def refresh(self) -> None:
         """Changes over if the files have changed, once the new model has scored a row."""
+        if self.ranker:
+            self.ranker.refresh()
         try:
             files = self._list_files()
         except OSError:  # the store is down, or the folder is being replaced
@@ -56,7 +76,7 @@ class LiveBundle:
         if files == self._files or time.monotonic() < self._next_try:
             return
         try:
-            self.model = self._open_model()
+            self.model = self._as_successor(self._open_model())
         except (OSError, MemoryError) as error:  # no fault of the bundle's, such as a full disk
             self._postpone(error)
             return
@@ -65,7 +85,7 @@ class LiveBundle:
             self._log(f"Warning: still serving the earlier model, as {error}.")
         else:
             self.changes[ReloadOutcome.LOADED] += 1
-            run = self.model.predictor.job.run_dir
+            run = self.model.reader.job.run_dir
             self._log(f"Now serving the model of {run}, as bundle {self.model.bundle_id}.")
         self._files = files
         self._pause = _FIRST_PAUSE
@@ -82,6 +102,22 @@ class LiveBundle:
         return storage.find(storage.real(self.uri))
 
     def _open_model(self) -> ServedModel:
-        predictor = Predictor(open_copy(storage.real(self.uri)))
-        predictor.predict([dict.fromkeys(predictor.columns.wanted)], drift=Drift({}))
-        return ServedModel(predictor, bundle_id(predictor.manifest))
+        reader = reader_of(open_copy(storage.real(self.uri)))
+        self._check(reader)
+        rows = [dict.fromkeys(reader.columns.wanted)]
+        if isinstance(reader, Recommender):
+            reader.recommend(rows, drift=Drift({}))
+        else:
+            reader.predict(rows, drift=Drift({}))
+        return ServedModel(reader, bundle_id(reader.manifest))
+
+    def _as_successor(self, model: ServedModel) -> ServedModel:
+        """Refuses one that would fail the requests that come now."""
+        if type(model.reader) is not type(self.model.reader):
+            raise JobError("only one of the two is a retrieval model")
+        if self.ranker:
+            as_recommender(model.reader).reranking(self.ranker.model.predictor)
+        return model
+
+    def _check_ranker(self, ranker: BundleReader) -> None:
+        as_recommender(self.model.reader).reranking(as_predictor(ranker))

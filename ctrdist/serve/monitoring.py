@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ctrdist.serve.live import LiveBundle
+from ctrdist.serve.live import LiveBundle, ReloadOutcome
 
 _SECONDS = 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5
 
@@ -19,6 +19,9 @@ class ServerMetrics(Collector):
             "ctrdist_requests", "Scoring requests", ["status"], registry=registry
         )
         self.rows = Counter("ctrdist_rows", "Scored rows", registry=registry)
+        self.unknown_users = Counter(
+            "ctrdist_unknown_users", "Rows that got the most popular items", registry=registry
+        )
         self.seconds = Histogram(
             "ctrdist_request_seconds", "Time to answer", buckets=_SECONDS, registry=registry
         )
@@ -32,12 +35,13 @@ class ServerMetrics(Collector):
         bundle = GaugeMetricFamily("ctrdist_bundle_info", "The served bundle", labels=["id"])
         bundle.add_metric([model.bundle_id], 1)
         yield bundle
-        by_field = model.predictor.drift.shares()
+        by_field = model.reader.drift.shares()
         yield _share_gauge("unseen", {field: shares.unseen for field, shares in by_field.items()})
         yield _share_gauge("missing", {field: shares.missing for field, shares in by_field.items()})
         changes = CounterMetricFamily("ctrdist_bundle_changes", "New bundles", labels=["outcome"])
-        for outcome, count in self._live.changes.items():
-            changes.add_metric([outcome.value], count)
+        bundles = [live for live in (self._live, self._live.ranker) if live]
+        for outcome in ReloadOutcome:
+            changes.add_metric([outcome.value], sum(live.changes[outcome] for live in bundles))
         yield changes
 
 

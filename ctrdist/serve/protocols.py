@@ -1,18 +1,18 @@
-"""The bodies of requests and responses: `/score`, and the Open Inference Protocol over HTTP."""
+"""The bodies of requests and responses: `/score`, `/recommend` and the Open Inference Protocol."""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 from pydantic_core import from_json
 
 from ctrdist.base.process import collector_paused
 from ctrdist.errors import JobError, suggestion
 from ctrdist.formats.columns import fold
 from ctrdist.score.predictor import Predictor
-from ctrdist.serve.limits import MAX_BRACKETS, MAX_ROWS, TooLarge
+from ctrdist.serve.limits import MAX_BRACKETS, MAX_ROWS, MAX_USERS, TooLarge
 from ctrdist.serve.live import ServedModel
 from ctrdist.serve.tensors import Input, Parameterized
 
@@ -61,6 +61,12 @@ class _ScoreRequest(BaseModel):
     shared: dict[Any, Any] | None = None
 
 
+class RecommendRequest(BaseModel):
+    rows: Annotated[list[dict[Any, Any]], Field(fail_fast=True)]
+    top: StrictInt = 10
+    seen: StrictBool = False
+
+
 class _Output(Parameterized):
     name: str
 
@@ -87,6 +93,16 @@ def score(model: ServedModel, body: bytes) -> Call:
         return Answer({"scores": scores, "bundle": model.bundle_id})
 
     return Call(request.rows, request.shared, len(request.rows), answer)
+
+
+def recommend(model: ServedModel, body: bytes) -> RecommendRequest:
+    content = _json_object(body)
+    for key in content:
+        if key not in RecommendRequest.model_fields:
+            raise JobError(f"the body may have `rows`, `top` and `seen`, but has the key {key!r}")
+    if isinstance(content.get("rows"), list):
+        _check_rows(len(content["rows"]), MAX_USERS)
+    return _validated(RecommendRequest, content)
 
 
 def infer(model: ServedModel, body: bytes, name: str, json_length: str | None) -> Call:
@@ -165,9 +181,9 @@ def _validated(kind: type[Body], content: dict[str, Any]) -> Body:
         raise JobError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def _check_rows(count: int) -> None:
-    if count > MAX_ROWS:
-        raise TooLarge(f"the request has {count:,} rows; the limit is {MAX_ROWS:,}")
+def _check_rows(count: int, most: int = MAX_ROWS) -> None:
+    if count > most:
+        raise TooLarge(f"the request has {count:,} rows; the limit is {most:,}")
 
 
 def _columns(

@@ -20,13 +20,14 @@ from ctrdist import __version__
 from ctrdist.base.console import Logger
 from ctrdist.base.hardware import cores
 from ctrdist.errors import JobError
+from ctrdist.score.recommender import as_recommender
 from ctrdist.serve import protocols
 from ctrdist.serve.batching import scores_alone, scores_together
 from ctrdist.serve.connections import STATE_KEY, Connection
 from ctrdist.serve.limits import RETRY_SECONDS, Limits, Overloaded, TooLarge
 from ctrdist.serve.live import LiveBundle, ServedModel
 from ctrdist.serve.monitoring import ServerMetrics
-from ctrdist.serve.protocols import JSON_LENGTH, Answer, Call
+from ctrdist.serve.protocols import JSON_LENGTH, Answer, Call, RecommendRequest
 from ctrdist.serve.queue import Queue, Ticket
 from ctrdist.serve.uploads import Uploads, check_size
 
@@ -35,7 +36,7 @@ HUNG_UP = 499
 """nginx's status for a client that left before its answer. Only the metrics show it."""
 _LONGEST_ERROR = 2000
 """Characters. A message may quote a name from the request, which can be of any length."""
-_Parser = Callable[[ServedModel, bytes], Call]
+_Parser = Callable[[ServedModel, bytes], Call | RecommendRequest]
 """Reads a body in one protocol."""
 
 
@@ -71,6 +72,7 @@ class Routes:
     def application(self) -> ASGIApp:
         routes = [
             Route("/score", self._score, methods=["POST"]),
+            Route("/recommend", self._recommend, methods=["POST"]),
             Route("/metrics", self._prometheus),
             Route("/v2", self._server_metadata),
             Route("/v2/health/live", self._alive),
@@ -118,6 +120,8 @@ class Routes:
         self._check_token(request)
         self._check_name(request)
         model = self._live.model
+        if model.reader.job.retrieval:
+            raise HTTPException(404, "Not Found: a retrieval model answers only POST /recommend")
         metadata = protocols.metadata(model.predictor, self._name)
         return JSONResponse(metadata, headers={BUNDLE_HEADER: model.bundle_id})
 
@@ -127,6 +131,9 @@ class Routes:
 
     async def _score(self, request: Request) -> Response:
         return await self._counted(request, protocols.score)
+
+    async def _recommend(self, request: Request) -> Response:
+        return await self._counted(request, protocols.recommend)
 
     async def _infer(self, request: Request) -> Response:
         json_length = request.headers.get(JSON_LENGTH)
@@ -184,10 +191,14 @@ class Routes:
         calls: dict[int, Call] = {}
         for number, ticket in enumerate(tickets):
             try:
-                calls[number] = ticket.item.parse(model, ticket.item.body)
+                parsed = ticket.item.parse(model, ticket.item.body)
+                if isinstance(parsed, RecommendRequest):
+                    responses[number] = self._recommendations(model, parsed)
+                else:
+                    calls[number] = parsed
             except Exception as error:
                 responses[number] = self._failure_of(error)
-        together = scores_together(model.predictor, calls)
+        together = scores_together(model.reader, calls)
         for number, call in calls.items():
             try:
                 abandoned = tickets[number].abandoned
@@ -199,6 +210,16 @@ class Routes:
         for response in responses.values():
             response.headers[BUNDLE_HEADER] = model.bundle_id
         return [responses[number] for number in range(len(tickets))]
+
+    def _recommendations(self, model: ServedModel, request: RecommendRequest) -> Response:
+        ranker = self._live.ranker.model if self._live.ranker else None
+        recommended = as_recommender(model.reader).recommend(
+            request.rows, request.top, request.seen, ranker.predictor if ranker else None
+        )
+        self._metrics.rows.inc(len(request.rows))
+        self._metrics.unknown_users.inc(recommended.unknown_users)
+        content = recommended._asdict() | {"bundle": model.bundle_id}
+        return JSONResponse(content | {"ranker": ranker.bundle_id} if ranker else content)
 
     def _failure_of(self, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):

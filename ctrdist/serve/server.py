@@ -27,7 +27,15 @@ _SWITCH_SECONDS = 0.0005
 call, and with Python's 5 ms a few hundred connections would keep a probe waiting for seconds."""
 
 
-def run(bundle: str, host: str, port: int, token: str | None, log: Logger, name: str) -> None:
+def run(
+    bundle: str,
+    host: str,
+    port: int,
+    token: str | None,
+    log: Logger,
+    name: str,
+    ranker: str | None = None,
+) -> None:
     if token == "":
         raise JobError("CTRDIST_TOKEN is empty; give it a secret, or unset it to serve without one")
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
@@ -35,7 +43,7 @@ def run(bundle: str, host: str, port: int, token: str | None, log: Logger, name:
             f"--name: {name!r} can't be one part of a URL's path; try letters and digits"
         )
     with _short_pauses():
-        _serve(LiveBundle(bundle, log), host, port, token, log, name)
+        _serve(LiveBundle(bundle, log, ranker), host, port, token, log, name)
 
 
 def _serve(

@@ -48,6 +48,10 @@ class Catalogue:
         return self.encoded["popularity"].to_numpy()
 
     @functools.cached_property
+    def popularity_shares(self) -> np.ndarray:
+        return self.popularity / self.popularity.sum()
+
+    @functools.cached_property
     def most_popular(self) -> np.ndarray:
         """All numbers, by falling popularity."""
         return np.argsort(-self.popularity, kind="stable")

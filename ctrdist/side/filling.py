@@ -59,7 +59,7 @@ class Filler:
             with_gaps = [name for name, column in given.items() if _has_gaps(column)]
             if not with_gaps:
                 continue
-            stored = table.cells(with_gaps, *self._keys_and_times(table.spec, raw, shared))
+            stored = table.cells(with_gaps, *self.keys_and_times(table.spec, raw, shared))
             own_history = given.get(table.spec.columns[0]) if table.spec.max_length else None
             for name, found in stored.items():
                 if own_history is not None and name != table.spec.columns[0]:
@@ -96,7 +96,7 @@ class Filler:
         column = raw.columns[name]
         return None if column.null_count == len(column) else self._reader.uniform(raw, name)
 
-    def _keys_and_times(
+    def keys_and_times(
         self, spec: SideSpec, raw: Raw, shared: Raw | None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         def holder_of(column: str | None) -> Raw | None:

@@ -137,8 +137,9 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
     if tree.get("task", "binary") != "binary":
         settled += labels
     settled += [label for name, label in tasks.items() if "kind" in _section(tree["tasks"], name)]
+    given = data | _section(tree, "retrieval") | {"retrieval": tree.get("task") == "retrieval"}
     text, decisions, doubts = draft_job(
-        patterns, tree["run_dir"], labels, positive, bool(tasks), data, settled
+        patterns, tree["run_dir"], labels, positive, bool(tasks), given, settled
     )
     for line in [*decisions, *(f"Unsure: {doubt}" for doubt in doubts)]:
         log(line)
@@ -146,7 +147,9 @@ def _suggested(tree: Tree, log: Logger, amended: Collection[str]) -> Tree:
     draft = parse_yaml(text, "the suggested job")
     # The rest of a draft only spells out the defaults that every job gets.
     suggested = {key: draft[key] for key in ("task", "tasks", "data", "features") if key in draft}
-    if data.get("valid") or split.get("column"):
+    if "retrieval" in draft:
+        suggested |= {"retrieval": draft["retrieval"], "model": draft["model"]}
+    if data.get("valid") or split.get("column") or (split and "retrieval" in draft):
         suggested["data"].pop("split", None)
     if tree.get("task", "binary") != "binary":  # a count may well have only two values
         suggested["data"].pop("positive", None)

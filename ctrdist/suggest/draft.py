@@ -13,12 +13,14 @@ from ctrdist.config.load import Tree
 from ctrdist.errors import JobError
 from ctrdist.formats.columns import fold
 from ctrdist.suggest import cycles
+from ctrdist.suggest.events import EventsGuess, guess_events
 from ctrdist.suggest.guess import guess_feature
 from ctrdist.suggest.label import LabelGuess, guess_label, rarer_share
 from ctrdist.suggest.leaks import leaks
 from ctrdist.suggest.logs import guess_log
 from ctrdist.suggest.rare_labels import share_to_hold_out, task_weights
-from ctrdist.suggest.recipe import recipe_lines
+from ctrdist.suggest.recipe import recipe_lines, retrieval_lines
+from ctrdist.suggest.retrieval import split_for
 from ctrdist.suggest.sample import Sample, TextKeys, take_sample
 from ctrdist.suggest.schemas import CRITEO, MISSING_MARK
 from ctrdist.suggest.sizing import held_out_share
@@ -50,12 +52,19 @@ def draft_job(
     """With no `labels`, one is guessed. Several become `tasks`, and so does one with `as_tasks`.
 
     `given` has keys of `data`. Those that say how text is read, such as `encoding`, are obeyed,
-    and so are `join`, `time` and `group`.
+    and so are `join`, `time` and `group`. `retrieval`, `user` and `item` ask for that task.
     The caller has its own use for the `settled` columns, so they get no notes but of leaks.
     """
     sample = take_sample(patterns, _text_settings(given or {}))
     if positive is not None and len(labels) > 1:
         raise JobError("--positive is for one label; with several, see `positive` under `tasks`")
+    if not labels and positive is None:
+        guesses = {name: _guess(name, sample) for name in sample.names}
+        events = guess_events(sample, guesses, given or {})
+        if events:
+            return _for_retrieval(patterns, run_dir, sample, events)
+    elif given and (given.get("user") or given.get("item")):
+        raise JobError("--user and --item are for retrieval, which has no label")
     named: Sequence[str | None] = labels or [None]
     label_guesses = [guess_label(sample, label, positive) for label in named]
     targets = {guess.column: guess for guess in label_guesses}
@@ -88,6 +97,35 @@ def draft_job(
     if sample.rows < cycles.TOO_MANY_ROWS:
         held_out = share_to_hold_out(sample.rows, shares)
     data |= _reading(sample) | log.data | {"split": {"valid": held_out}}
+    text = _text(
+        sample, run_dir, doubts, task_lines, data, guesses, recipe_lines(sample.rows, has_tasks)
+    )
+    return Draft(text, [*_decided(sample.text_keys), *left_out], doubts)
+
+
+def _for_retrieval(
+    patterns: Sequence[str], run_dir: str, sample: Sample, events: EventsGuess
+) -> Draft:
+    features, doubts = events.log.features, events.log.doubts
+    data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
+    data |= _reading(sample) | events.log.data
+    data["split"] = split_for(sample.rows, events.retrieval["user"])
+    task_lines = [yaml_line("task", "retrieval"), yaml_line("retrieval", events.retrieval)]
+    recipe = retrieval_lines(sample.rows, events.model)
+    left_out = [_left_out(name, guess) for name, guess in features.items() if not guess.settings]
+    text = _text(sample, run_dir, doubts, task_lines, data, features, recipe)
+    return Draft(text, [*_decided(sample.text_keys), *left_out], doubts)
+
+
+def _text(
+    sample: Sample,
+    run_dir: str,
+    doubts: Sequence[str],
+    task_lines: Sequence[str],
+    data: Tree,
+    guesses: Mapping[str, Guess],
+    recipe: Sequence[str],
+) -> str:
     count = f"{sample.size:,}" if sample.whole else f"about {sample.rows:,}"
     lines = [
         f"{FIRST_WORDS}{count} rows.",
@@ -100,9 +138,9 @@ def draft_job(
         "features:",
         *(f"  {_feature_line(name, guess)}" for name, guess in guesses.items()),
         "",
-        *recipe_lines(sample.rows, has_tasks),
+        *recipe,
     ]
-    return Draft("\n".join(lines) + "\n", [*_decided(sample.text_keys), *left_out], doubts)
+    return "\n".join(lines) + "\n"
 
 
 def task_names(labels: Iterable[str]) -> dict[str, str]:

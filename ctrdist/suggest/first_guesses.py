@@ -24,7 +24,7 @@ def with_first_guesses(suggested: Tree, given: Tree) -> Tree:
     for key in ("format", "delimiter", "header"):
         if _at(begun, "data", key) in (None, "auto"):
             data.pop(key, None)
-    if "split" in data:
+    if "split" in data and "retrieval" not in suggested:
         data["split"] = {"valid": _at(begun, "data", "split", "valid") or 0}
     kept = _with_features_of(begun, suggested) | {"data": data}
     if "tasks" in suggested:

@@ -45,7 +45,13 @@ class _Choice(NamedTuple):
 
 
 def guess_label(sample: Sample, given: str | None, positive: str | None) -> LabelGuess:
-    name, doubt = _likely_label(sample) if given is None else _Choice(_named(sample, given))
+    choice = _likely_label(sample) if given is None else _Choice(_named(sample, given))
+    if not choice:
+        raise JobError(
+            "no column looks like the label; name it with --label, or for retrieval name --user "
+            "and --item. Other rows can't be trained on, but `ctrdist predict` scores them"
+        )
+    name, doubt = choice
     words = _label_words(sample.columns[name])
     shown = {word: text for text, word in _spellings(sample.columns[name]).items()}
     if not words:
@@ -110,7 +116,11 @@ def _named(sample: Sample, given: str) -> str:
     return names[positions("the data", [given], names)[given]]
 
 
-def _likely_label(sample: Sample) -> _Choice:
+def has_a_label(sample: Sample) -> bool:
+    return _likely_label(sample) is not None
+
+
+def _likely_label(sample: Sample) -> _Choice | None:
     by_name = {fold(name): name for name in sample.columns}
     named = [by_name[name] for name in _LABEL_NAMES if name in by_name]
     if named:
@@ -118,10 +128,7 @@ def _likely_label(sample: Sample) -> _Choice:
     ends = [name for name in (sample.names[0], sample.names[-1]) if name in sample.columns]
     binary = [name for name in ends if len(_label_words(sample.columns[name])) == 2]
     if not binary or "I1" in sample.names:
-        raise JobError(
-            "no column looks like the label; name it with --label. Rows without one can't be "
-            "trained on, but `ctrdist predict` scores them"
-        )
+        return None
     return _Choice(binary[0], f"took {binary[0]!r} for the label (--label)")
 
 

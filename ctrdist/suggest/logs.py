@@ -28,12 +28,18 @@ class LogGuess(NamedTuple):
 
 
 def guess_log(
-    sample: Sample, guesses: Mapping[str, Guess], label: LabelGuess, given: Mapping[str, object]
+    sample: Sample,
+    guesses: Mapping[str, Guess],
+    label: LabelGuess | None,
+    given: Mapping[str, object],
 ) -> LogGuess:
-    """`guesses` are those for the log's own columns, and `given` has keys of `data`."""
+    """`guesses` are those for the log's own columns, and `given` has keys of `data`.
+
+    Without a label, the caller adds the history.
+    """
     joins = given.get("join")
     side_files = {
-        _column(sample, key): paths_in(listed(places)) or []
+        spelled(sample, key): paths_in(listed(places)) or []
         for key, places in (joins.items() if isinstance(joins, Mapping) else ())
         if places is not None
     }
@@ -44,7 +50,7 @@ def guess_log(
         data["join"] = {key: f if len(f) > 1 else f[0] for key, f in side_files.items()}
     times = [name for name, guess in guesses.items() if guess == TIME]
     if given.get("time"):
-        data["time"] = _column(sample, given["time"])
+        data["time"] = spelled(sample, given["time"])
     elif side_files and len(times) == 1:
         data["time"] = times[0]
         doubts.append(f"took {times[0]!r} for the time that orders the events (--time)")
@@ -52,7 +58,7 @@ def guess_log(
         features[data["time"]] = Guess(why="it orders the events")
     user = user_column(side_files, guesses)
     if given.get("group"):
-        data["group"] = _column(sample, given["group"])
+        data["group"] = spelled(sample, given["group"])
         if data["group"] != user:
             features[data["group"]] = Guess(why="it names the rows that are ranked together")
 
@@ -68,7 +74,7 @@ def guess_log(
                 doubts += [f"{name!r}: {features[name].doubt}"] if features[name].doubt else []
         taken.update(map(fold, side.names))
     item = item_column(side_files, features, user)
-    if "time" in data and user and item and HISTORY not in taken:
+    if label and "time" in data and user and item and HISTORY not in taken:
         features[HISTORY] = _history(user, item, label)
     return LogGuess(data, features, doubts)
 
@@ -98,7 +104,7 @@ def _history(user: str, item: str, label: LabelGuess) -> Guess:
     return Guess(settings, "built from the log's earlier events")
 
 
-def _column(sample: Sample, given: object) -> str:
+def spelled(sample: Sample, given: object) -> str:
     """The log's own spelling of a column's name."""
     name = str(given)
     return sample.names[positions("the data", [name], sample.names)[name]]

@@ -67,6 +67,14 @@ def check_columns(listed: Sequence[storage.File], data: Data, wanted: Sequence[s
         positions(listed[0].uri + others, wanted, list(seen.values()))
 
 
+def names_in(rows: Rows, data: Data, wanted: Sequence[str]) -> list[str]:
+    """The columns of rows in memory, or of the first of some files."""
+    paths = frames.paths_in(rows)
+    if paths:
+        return columns_of(files.find_files(paths)[0].uri, data.for_scoring(), wanted)
+    return list(frames.column_names(rows))
+
+
 def columns_of(uri: str, data: Data, wanted: Sequence[str]) -> list[str]:
     """Those of the file, and of the partition folders above it."""
     stored = _stored_columns(uri, data, wanted)

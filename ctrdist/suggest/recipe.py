@@ -6,6 +6,7 @@ from ctrdist.config.model import Model
 from ctrdist.config.training import Tables, Train
 from ctrdist.suggest import cycles
 from ctrdist.suggest.cycles import Choice
+from ctrdist.suggest.retrieval import retrieval_choices
 from ctrdist.suggest.sizing import sized_defaults
 from ctrdist.suggest.yaml_lines import yaml_line
 
@@ -30,6 +31,17 @@ def recipe_lines(rows: int, has_tasks: bool) -> list[str]:
         "",
         "# Left out, these follow the head, the batch size and the optimizers. Here they are:",
         *(f"#   {yaml_line(key, value)}  ({why})" for key, (value, why) in following.items()),
+    ]
+
+
+def retrieval_lines(rows: int, model: str) -> list[str]:
+    why = "or sasrec and hstu, with a history" if model == "two_tower" else "or hstu, or two_tower"
+    following = retrieval_choices(rows, predicts_next_items=model != "two_tower")
+    return [
+        *_nested_lines({"model.name": Choice(model, why), "resources.workers": Choice(1)}),
+        "",
+        "# Left out, these follow the model and the rows. Here they are:",
+        *(f"#   {yaml_line(key, value)}" for key, (value, _) in following.items()),
     ]
 
 
