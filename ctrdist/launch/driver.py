@@ -15,7 +15,7 @@ from ctrdist.base.console import Logger
 from ctrdist.base.hardware import cores
 from ctrdist.base.process import collector_paused
 from ctrdist.config.job import Job, Resources
-from ctrdist.daily.source import check_update
+from ctrdist.daily.source import carry_side_files, check_update
 from ctrdist.errors import JobError, require
 from ctrdist.launch import trials
 from ctrdist.launch.folder import check_not_among_the_rows
@@ -165,6 +165,8 @@ def _driving(job: Job, log: Logger, runs: int = 1) -> Iterator[Driver]:
         check_update(job)
     with contextlib.ExitStack() as stack:
         stack.enter_context(locked(job.run_dir, log))
+        if job.train.update_from:
+            carry_side_files(job)
         yield Driver(job, log, stack, runs)
 
 

@@ -10,7 +10,6 @@ from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.daily import chain, handover
 from ctrdist.daily.source import (
-    carry_side_files,
     earlier_of,
     folder_of,
     source_of,
@@ -36,7 +35,6 @@ def preparation_for(job: Job, log: Logger) -> Preparation:
     """A warm start reuses the earlier run's encoder. On a resume the run's own copy is used."""
     listed = inputs.recorded(job.run_dir) if job.checkpoint.same_files else None
     if job.train.update_from:
-        carry_side_files(job)
         return Preparation(job, listed=listed, earlier=earlier_of(job, log))
     if not job.train.warm_start:
         return Preparation(job, listed=listed)

@@ -3,11 +3,14 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from ctrdist.features.events import Pairs
 
 BLOCK_ITEMS = 2**13
 _TILE_SCORES = 2**21
+_ROUNDING = 1e-6
+"""Equal vectors, as new items have, get scores that differ by less."""
 _NO_PLACE = 2.0**40
 """That of an item which is not in the catalogue."""
 
@@ -34,7 +37,8 @@ class PlaceCounter:
         numbers = range(self._counted, self._counted + len(items))
         for tile in tiles(len(self._users), len(items)):
             rows = slice(tile.start, tile.stop)
-            signs = (self._users[rows] @ items.T).sub_(self._own_scores[rows]).sign_()
+            leads = (self._users[rows] @ items.T).sub_(self._own_scores[rows])
+            signs = hardshrink(leads, _ROUNDING).sign_()
             signs[tuple(map(torch.from_numpy, self._left_out.within(tile, numbers)))] = -1
             self._signs[rows] += signs.sum(1)
         self._counted = numbers.stop
