@@ -33,6 +33,7 @@ PARTS = {
     "syncs": f"{PYTEST} tests/train/test_syncs.py",
     "rankers": f"{PYTEST} tests/train/test_rankers.py",  # histories, tasks and vectors
     "groups": f"{PYTEST} tests/objectives/test_grouped.py",
+    "retrieval": f"{PYTEST} tests/objectives/test_retrieval.py",  # all three models
     "speed-65536": f"{SPEED} 65536",
     "steps": f"{PYTEST} tests/tables/test_tables.py tests/train/test_step.py",
     "memory": f"{PYTEST} tests/tables/test_memory.py tests/tables/test_torchrec_internals.py",
@@ -40,6 +41,7 @@ PARTS = {
     "export-crosses": f"{PYTEST} tests/export/test_agreement.py -k crosses",
     "speed-4096": f"{SPEED} 4096",
     "speed-histories": "benchmarks.histories",
+    "speed-hstu": "benchmarks.next_item",
 }
 
 

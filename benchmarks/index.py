@@ -3,8 +3,8 @@
     python -m benchmarks.index [ITEMS]
 
 The log is made up. Users and items are random points in 16 dimensions, with no clusters that would
-suit the index, and a user chooses the best of 16 random items. The measured users are not those that
-export tunes the index for.
+suit the index, and a user chooses the best of 16 random items. The measured users are not those
+that export tunes the index for.
 """
 
 import sys

@@ -4,8 +4,8 @@
 
 The users have ML-1M's numbers of events if CTRDIST_TEST_DATA has that set, and else numbers like
 them. The model is the paper's: length 200, dimension 50, 2 blocks, 128 histories and 128 negatives.
-Both sides have the same histories, blocks, precision and allocator, and take turns, eagerly and then
-compiled. The peer's loss also skips the padding, and its negatives too are shared by the batch.
+Both sides have the same histories, blocks, precision and allocator, and take turns, eagerly and
+then compiled. The peer's loss also skips the padding, and its batch also shares its negatives.
 """
 
 import os

@@ -44,7 +44,7 @@ COPY pyproject.toml README.md /src/
 COPY ctrdist /src/ctrdist
 COPY jobs /src/jobs
 ARG RAY_VERSION=2.61.0
-RUN pip install --no-cache-dir "/src[cuda,serve]" boto3 "ray==$RAY_VERSION"
+RUN pip install --no-cache-dir "/src[cuda,faiss,serve]" boto3 "ray==$RAY_VERSION"
 
 # Ray 2.61's VM launcher mounts the token under the image's HOME variable, or else under /root.
 USER ubuntu

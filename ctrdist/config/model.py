@@ -150,7 +150,7 @@ class RetrievalModel(Model):
     """The number of residual blocks. The default [follows the model](retrieval.md#defaults)."""
     dropout: Annotated[float, Affects.TRAINING] = Field(default=0, ge=0, lt=1)
     """The dropout probability."""
-    temperature: Annotated[PositiveFloat, Affects.TRAINING] = 0.1
+    temperature: Annotated[PositiveFloat, Affects.TRAINING] = 0.09
     """The loss takes the cosine of a user and an item, divided by this, as their logit."""
 
 

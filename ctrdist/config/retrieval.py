@@ -24,9 +24,9 @@ class RetrievalSettings(Section):
         Annotated[tuple[str, ...], BeforeValidator(listed)] | None, Affects.VOCABULARY
     ] = None
     """The log's fields that [describe the item](retrieval.md#features). By default, guessed."""
-    in_batch: int = pydantic.Field(default=512, ge=0, le=_MOST_NEGATIVES)
+    in_batch: int = pydantic.Field(default=1024, ge=0, le=_MOST_NEGATIVES)
     """The items of up to N of a batch's events are negatives for all its events."""
-    sampled: int = pydantic.Field(default=512, ge=0, le=_MOST_NEGATIVES)
+    sampled: int = pydantic.Field(default=256, ge=0, le=_MOST_NEGATIVES)
     """So are N items that are drawn uniformly, or all items if there are no more."""
 
     @model_validator(mode="after")

@@ -141,6 +141,8 @@ def tune(job: Job, log: Logger) -> list[trials.Record]:
         raise JobError("tune needs data.valid, or data.split.valid")
     for number in numbers:
         check_model(trials.trial_job(job, number))
+    if len({trials.trial_job(job, number).predicts_next_items for number in numbers}) > 1:
+        raise JobError("tune.space: two_tower needs other rows than sasrec and hstu; tune it alone")
     with _driving(job, log, concurrent) as driver:
         records = [trials.record(job, number) for number in numbers]
         if None in records:

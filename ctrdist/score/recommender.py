@@ -68,8 +68,8 @@ class Recommender(BundleReader):
         self._catalogue = self._vectors.catalogue
         self._item = settings.item
         self._seen = next(table for table in bundle.side if table.spec.columns == [SEEN])
-        self._user_tables = [
-            t for t in self.filler.tables if t.spec.key == settings.user and not t.spec.max_length
+        self._of_users = [
+            t for t in (self._seen, *self.filler.tables) if t.spec.key == settings.user
         ]
         self._histories = [
             field.column
@@ -175,7 +175,7 @@ class Recommender(BundleReader):
             raise JobError(f"{raw.place(row)} has numbers so large that its scores are not finite")
         count = min(max(top, CANDIDATES) if reranking else top, len(self._catalogue))
         found = self._search.search(users, NO_PAIRS if seen else self._catalogue.pairs(had), count)
-        is_unknown = (flattened(had)[0] == 0) & ~self._is_in_a_side_table(raw)
+        is_unknown = (flattened(had)[0] == 0) & ~self._is_stored(raw)
         if is_unknown.any():
             popular = self._catalogue.most_popular[:count]
             found.numbers[is_unknown] = popular
@@ -184,13 +184,10 @@ class Recommender(BundleReader):
             found = reranking.ranked(given, self._catalogue.keys, found).best(top)
         return self._with_ids(given, found, int(is_unknown.sum()))
 
-    def _is_in_a_side_table(self, raw: Raw) -> np.ndarray:
-        is_listed = np.zeros(len(raw.lines), bool)
-        for table in self._user_tables:
-            keys, times = self.filler.keys_and_times(table.spec, raw, None)
-            (found,) = table.cells(table.spec.columns[:1], keys, times).values()
-            is_listed |= found.is_valid().to_numpy(False)
-        return is_listed
+    def _is_stored(self, raw: Raw) -> np.ndarray:
+        """Whether the bundle has an event of each row's user, or a row in a side table."""
+        each = (t.has(*self.filler.keys_and_times(t.spec, raw, None)) for t in self._of_users)
+        return np.any(list(each), 0)
 
     def _with_ids(self, given: dict[str, pa.Array], found: Found, unknown_users: int) -> Listed:
         is_item = np.isfinite(found.scores)

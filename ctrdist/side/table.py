@@ -90,19 +90,39 @@ class SideTable:
         back = np.argsort(order)
         return {name: pa.concat_arrays([c[name] for c in by_part]).take(back) for name in columns}
 
+    def has(self, keys: np.ndarray, times: np.ndarray | None = None) -> np.ndarray:
+        """Whether each key has a row, as of its time."""
+        numbers = part_of(keys, len(self.parts))
+        has_row = np.zeros(len(keys), bool)
+        for number in np.unique(numbers):
+            rows = numbers == number
+            starts, stops = _spans(
+                self.parts[number], keys[rows], None if times is None else times[rows]
+            )
+            has_row[rows] = stops > starts
+        return has_row
+
     def _cells_in(
         self, part: pa.Table, columns: Sequence[str], keys: np.ndarray, times: np.ndarray | None
     ) -> dict[str, pa.Array]:
-        stored_keys = part["key"].chunk(0).to_numpy()
-        starts, stops = stored_keys.searchsorted(keys), stored_keys.searchsorted(keys, "right")
-        if times is not None:
-            stops = _bisected(part["time"].chunk(0).to_numpy(), starts, stops, times)
+        starts, stops = _spans(part, keys, times)
         stored = {name: part[f"c{self.spec.columns.index(name)}"].chunk(0) for name in columns}
         if self.spec.max_length:
             lengths = np.minimum(stops - starts, self.spec.max_length)
             return {name: windows(column, stops, lengths) for name, column in stored.items()}
         newest = pa.array(stops - 1, mask=stops == starts)
         return {name: column.take(newest) for name, column in stored.items()}
+
+
+def _spans(
+    part: pa.Table, keys: np.ndarray, times: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each key's rows from before its time start and stop."""
+    stored_keys = part["key"].chunk(0).to_numpy()
+    starts, stops = stored_keys.searchsorted(keys), stored_keys.searchsorted(keys, "right")
+    if times is not None:
+        stops = _bisected(part["time"].chunk(0).to_numpy(), starts, stops, times)
+    return starts, stops
 
 
 def _bisected(

@@ -41,7 +41,7 @@ def retrieval_lines(rows: int, model: str) -> list[str]:
         *_nested_lines({"model.name": Choice(model, why), "resources.workers": Choice(1)}),
         "",
         "# Left out, these follow the model and the rows. Here they are:",
-        *(f"#   {yaml_line(key, value)}" for key, (value, _) in following.items()),
+        *(f"#   {yaml_line(key, value)}" for key, value in following.items()),
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import numpy as np
 import pyarrow as pa
 
 from ctrdist.config.data import Data
@@ -11,7 +12,7 @@ from ctrdist.config.keys import keys_of
 from ctrdist.config.load import changed
 from ctrdist.formats.columns import fold
 from ctrdist.formats.files import find_files
-from ctrdist.suggest.cycles import TOO_MANY_ROWS, Choice
+from ctrdist.suggest.cycles import TOO_MANY_ROWS
 from ctrdist.suggest.reading import columns_of
 from ctrdist.suggest.sample import Sample, take_sample
 from ctrdist.suggest.sizing import FEWEST_ROWS_TO_HOLD_OUT, batch_for, training_rows
@@ -20,24 +21,24 @@ _MOST_HELD_OUT = 50_000
 """Events. Each is held against all items."""
 _TRAINED_ROWS = 10_000_000
 _MOST_EPOCHS = 20
-_STEADY_SHARE = 0.9
-"""A column describes the item if at least this share of the items with several events keep one
-value in it."""
+_MOST_CHANGES = 0.1
+"""An attribute may change, but less than this times as often as it would in shuffled rows."""
 
 
-def retrieval_choices(rows: int, predicts_next_items: bool) -> dict[str, Choice]:
-    epochs = min(max(_TRAINED_ROWS // max(rows, 1), 1), _MOST_EPOCHS)
-    return {
-        "model.dim": Choice(64),
-        "model.layers": Choice(2 if predicts_next_items else 0),
-        "model.dropout": Choice(0.2 if predicts_next_items else 0.0),
-        "train.batch_size": Choice(min(batch_for(rows), 2048), "for enough steps"),
-        "train.epochs": Choice(epochs, "the run keeps the one that validates best"),
-        "train.decay": Choice("linear"),
-        "train.lr": Choice(0.003),
-        "train.shuffle_rows": Choice(2**20, "as a log is often sorted by its users"),
-        "tables.lr": Choice(0.01),
+def retrieval_choices(rows: int, predicts_next_items: bool) -> dict[str, object]:
+    """docs/retrieval.md has their reasons."""
+    shared = {
+        "model.dim": 64,
+        "train.batch_size": min(batch_for(rows), 2048),
+        "train.epochs": min(max(_TRAINED_ROWS // max(rows, 1), 1), _MOST_EPOCHS),
+        "train.decay": "linear",
+        "train.lr": 0.003,
+        "train.shuffle_rows": 2**20,
+        "tables.lr": 0.03,
     }
+    if predicts_next_items:
+        return shared | {"model.dropout": 0.2, "model.temperature": 0.07, "tables.shrink": 0.5}
+    return shared | {"model.layers": 0, "tables.shrink": 1}
 
 
 def split_for(rows: int, user: str) -> dict[str, object]:
@@ -62,7 +63,9 @@ def with_retrieval_defaults(job: Job) -> Job:
     given = {name for name, key in keys_of(job).items() if key.given}
     rows = training_rows(job)
     choices = retrieval_choices(rows, job.predicts_next_items)
-    defaults = {name: choice.value for name, choice in choices.items() if name not in given}
+    defaults = {name: value for name, value in choices.items() if name not in given}
+    if job.train.warm_start or job.model.init_from:  # it would forget the earlier run
+        defaults.pop("tables.shrink", None)
     has_chosen = any(name.startswith("data.split.") and name != "data.split.seed" for name in given)
     if not (has_chosen or job.data.valid or "train.epochs" in given):
         defaults["data.split"] = split_for(rows, job.retrieval.user)
@@ -103,14 +106,15 @@ def attributes_of(sample: Sample, key: str, among: Collection[str]) -> list[str]
     attributes = []
     for name in sample.columns:
         if fold(name) in among and fold(key) in columns:
-            values = [str(cell) for cell in columns[fold(name)].to_pylist()]
-            pairs = pa.table({"key": columns[fold(key)], "value": values})
-            counts = pairs.group_by("key").aggregate(
-                [("value", "count"), ("value", "count_distinct")]
-            )
-            distinct = counts["value_count_distinct"].to_numpy()[
-                counts["value_count"].to_numpy() > 1
-            ]
-            if len(set(values)) > 1 and len(distinct) and (distinct == 1).mean() >= _STEADY_SHARE:
+            keys = columns[fold(key)]
+            values = pa.array(list(map(str, sample.columns[name].to_pylist())))
+            shuffled = values.take(np.random.default_rng(0).permutation(len(values)))
+            if _changes(keys, values) < _MOST_CHANGES * _changes(keys, shuffled):
                 attributes.append(name)
     return attributes
+
+
+def _changes(keys: pa.Array, values: pa.Array) -> int:
+    """How many values the keys have besides their first."""
+    pairs = pa.table({"key": keys, "value": values})
+    return len(pairs.group_by(["key", "value"]).aggregate([])) - len(keys.unique())

@@ -152,7 +152,7 @@ def test_the_metrics_are_those_of_the_recommended_lists(tmp_path, monkeypatch, n
 
 
 def test_an_attribute_in_the_log_goes_to_the_items_tower(tmp_path):
-    events = walks().merge(ITEMS).assign(device=lambda rows: rows.index % 2)
+    events = walks().merge(ITEMS).assign(device=lambda rows: rows.index % 50 == 0)
     job = event_job(tmp_path, {"data.join": None, "features.device": {}}, events=events)
     assert settled(job).job.retrieval.item_features == ("genre",)
 

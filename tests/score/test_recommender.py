@@ -59,6 +59,11 @@ def test_an_unknown_user_gets_popular_items_unless_the_request_has_a_history(fol
     counts = EVENTS.drop(EVENTS.groupby("user").tail(1).index).item.value_counts()
     assert lists.unknown_users == 2 and lists.items[0] == lists.items[1]
     assert [counts[int(item)] for item in lists.items[0]] == list(counts[:2])
+    assert (
+        not ctrdist.load(folder / "bundle")
+        .recommend({"user": "u1", "seen_items": [], "history": []})
+        .unknown_users
+    )
     assert "13" in lists.items[2] and not {"4", "7", "10"} & set(lists.items[2])
 
 
@@ -158,6 +163,13 @@ def test_an_update_brings_new_items_and_its_delta_has_the_index(folder, tmp_path
     assert set(map(int, by_index.items[1])) == listed - set(had)
 
 
+def test_it_trains_and_recommends_in_a_far_store(tmp_path, far_store):
+    changes = {"run_dir": "s3://far/run", "data.prepared_dir": None, "model.name": "sasrec"}
+    api.train(event_job(tmp_path, changes))
+    api.export("s3://far/run", "s3://far/bundle")
+    assert api.recommend("s3://far/bundle", USERS[:4], "s3://far/lists.csv") == 40
+
+
 def test_a_day_whose_items_are_shuffled_is_stopped(folder, tmp_path):
     day = walks(1, users=400)
     day["item"] = np.random.default_rng(0).permutation(day.item)
@@ -189,7 +201,7 @@ def test_the_server_recommends_and_changes_either_model(folder, ranker, tmp_path
         first = post(body).json()
         assert first["items"] == expected.items and first["unknown_users"] == 1
         assert server.metrics()["ctrdist_unknown_users_total"] == 1
-        assert post({"rows": []}).status_code in (200, 400)
+        assert post({"rows": []}).json()["items"] == []
         wrong = [body | {"top": 1001}, body | {"top": "4"}, {"rows": [{"user": "u1"}]}]
         assert [post(content).status_code for content in wrong] == [400] * 3
         assert post({"rows": body["rows"] * 51}).status_code == 413

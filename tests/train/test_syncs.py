@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ctrdist.config.model import HEADS
 from ctrdist.loading.batch import read_ahead
 from ctrdist.train.step import Trainer
+from tests.events import MODELS, event_job
 from tests.jobs import fed, launch_of, make_job
 from tests.rankers import ranker_job
 from tests.ranks import CUDA, TWO, device, on_ranks
@@ -111,6 +112,12 @@ def test_no_history_or_task_syncs(tmp_path):
     variants = {name: {"model.sequence": name} for name in ("mean", "din", "bst")}
     variants["padded"] = {"model.head": "tests.export.custom_head:LastClick"}
     found = syncs_by_variant(tmp_path, variants, TWO, make_job=ranker_job)
+    assert found == [{name: [] for name in variants}] * TWO
+
+
+def test_no_retrieval_model_syncs(tmp_path):
+    variants = {name: {"model.name": name} for name in MODELS}
+    found = syncs_by_variant(tmp_path, variants, TWO, make_job=event_job)
     assert found == [{name: [] for name in variants}] * TWO
 
 
