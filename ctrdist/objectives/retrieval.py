@@ -53,7 +53,7 @@ class Retrieval(Objective):
         return "is no item, and each event needs one"
 
     def describe_mean(self, mean: float) -> str:
-        return "each an event"
+        return "no label"
 
     def scores(self, logits: "Tensor") -> "Tensor":
         return logits

@@ -24,7 +24,8 @@ def describe(prepared: Prepared) -> str:
     for name, split in prepared.splits.items():
         if name not in AS_BEFORE:
             records = sum(split.shards.values())
-            groups = f" in {records:,} groups" if records < split.rows else ""
+            kind = "windows with one history" if prepared.task == "retrieval" else "groups"
+            groups = f" in {records:,} {kind}" if records < split.rows else ""
             lines.append(f"  {name:<5} {split.rows:>14,} rows{groups}, {_labels(prepared, split)}")
     for key, count in prepared.unmatched.items():
         if count:

@@ -116,7 +116,7 @@ def tuned_index(typical_users: str, log: Logger, bundle: str) -> Arrays:
     recall = recall_of(found.numbers, nearest)
     log(
         f"The index of {count:,} items probes {stored['probes'][0]:,} of its {list_count:,} lists, "
-        f"and finds {recall:.1%} of the exact top {TUNED_TOP}."
+        f"and finds {recall:.1%} of the exact top {nearest.shape[1]}."
     )
     return stored | {"recall": np.array([recall])}
 

@@ -64,6 +64,10 @@ class Recommender(BundleReader):
             raise JobError(_ONLY_SCORES)
         of_item = bundle.encoder.layout.item_fields
         super().__init__(bundle, [f for f in bundle.encoder.fields if f.name not in of_item])
+        shares = self.manifest.shares
+        built = {field.name for field in self.encoder.fields if field.built}
+        # Of a window's training rows, only the last has a history, so they are no yardstick.
+        self.drift = Drift({name: shares[name] for name in shares.keys() - built})
         self._vectors = BundleVectors(bundle)
         self._catalogue = self._vectors.catalogue
         self._item = settings.item
