@@ -28,7 +28,7 @@ from ctrdist.score.drift import Drift
 from ctrdist.score.explaining import Explanation
 from ctrdist.score.predictor import Predictor, Scores
 from ctrdist.score.reader import BundleReader
-from ctrdist.score.recommender import Recommendations, as_predictor, as_recommender
+from ctrdist.score.recommender import Recommendations, as_predictor, as_ranker, as_recommender
 from ctrdist.stored.history import read_lines
 from ctrdist.stored.run_folder import RunFolder
 
@@ -115,7 +115,7 @@ class TrainedModel:
         """
         if not isinstance(ranker, TrainedModel | None):
             raise JobError("`ranker` is a model, as ctrdist.load gives it")
-        predictor = ranker.predictor if ranker else None
+        predictor = as_ranker(ranker._reader) if ranker else None
         with self._watching() as drift:
             return as_recommender(self._reader).recommend(rows, top, seen, predictor, drift)
 

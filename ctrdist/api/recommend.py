@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ctrdist import storage
 from ctrdist.api.arguments import Columns, Place, column_list, log_warnings
-from ctrdist.api.evaluate import open_predictor, open_reader
+from ctrdist.api.evaluate import open_reader
 from ctrdist.base.console import log
 from ctrdist.storage import outputs
 
@@ -34,7 +34,7 @@ def recommend(
     from ctrdist.formats.files import find_files
     from ctrdist.formats.frames import paths_in
     from ctrdist.score.output import check_output, kept_column, write_tables
-    from ctrdist.score.recommender import as_recommender
+    from ctrdist.score.recommender import as_ranker, as_recommender
 
     target = outputs.place_for(out, overwrite)
     kept = list(dict.fromkeys(column_list(keep)))
@@ -42,7 +42,7 @@ def recommend(
     paths = paths_in(rows)
     check_output(target, find_files(paths) if paths else [], kept, own_columns)
     recommender = as_recommender(open_reader(storage.absolute(bundle)))
-    predictor = open_predictor(storage.absolute(ranker)) if ranker else None
+    predictor = as_ranker(open_reader(storage.absolute(ranker))) if ranker else None
     unknown_users = []
 
     def tables() -> Iterator[pa.Table]:

@@ -79,7 +79,7 @@ class Model(Section):
     """The head whose trained run `init_from` must name."""
 
     name: Annotated[str, HEADS] = "deepfm"
-    """The head: by default [often `nfm`](defaults.md). [Retrieval](retrieval.md) has its own."""
+    """By default [often `nfm`](defaults.md). Retrieval takes `two_tower`, `sasrec` or `hstu`."""
     head: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
     """A head of your own, as `module:Class`. It overrides `name`, and gets every head's keys."""
     dim: int = Field(default=16, ge=1, le=1020)

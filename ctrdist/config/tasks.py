@@ -32,7 +32,7 @@ class TaskSettings(Section):
     label: str | None = None
     """The column to predict; by default the task's name. A row may leave it empty."""
     kind: Annotated[str, OBJECTIVES, Affects.ROWS | Affects.MODEL] = "binary"
-    """The task's objective, as `task`."""
+    """The task's objective, as `task`, but not `retrieval`."""
     weight: Annotated[PositiveFloat, Affects.TRAINING] = 1
     """The factor on this task's loss."""
     after: Annotated[str | None, Affects.ROWS | Affects.MODEL] = None

@@ -12,7 +12,7 @@ _TILE_SCORES = 2**21
 _ROUNDING = 1e-6
 """Equal vectors, as new items have, get scores that differ by less."""
 _NO_PLACE = 2.0**40
-"""That of an item which is not in the catalogue."""
+"""That of an item that would never be recommended."""
 
 
 def tiles(rows: int, items: int) -> list[range]:

@@ -24,7 +24,7 @@ def describe(prepared: Prepared) -> str:
     for name, split in prepared.splits.items():
         if name not in AS_BEFORE:
             records = sum(split.shards.values())
-            kind = "windows with one history" if prepared.task == "retrieval" else "groups"
+            kind = "windows" if prepared.task == "retrieval" else "groups"
             groups = f" in {records:,} {kind}" if records < split.rows else ""
             lines.append(f"  {name:<5} {split.rows:>14,} rows{groups}, {_labels(prepared, split)}")
     for key, count in prepared.unmatched.items():
@@ -39,7 +39,19 @@ def describe(prepared: Prepared) -> str:
         lines.append(
             f"  Some files lack the column {column!r}, such as {uri}; it counts as missing"
         )
-    return "\n".join([*lines, "", aligned(_field_table(prepared.fields))])
+    return "\n".join([*lines, "", aligned(_field_table(_shown_fields(prepared)))])
+
+
+def _shown_fields(prepared: Prepared) -> Mapping[str, Mapping[str, object]]:
+    """Only a window's last row has its history, so means over all rows would mislead."""
+    train = prepared.splits["train"]
+    if prepared.task != "retrieval" or sum(train.shards.values()) == train.rows:
+        return prepared.fields
+    hidden = {"missing": None, "mean_length": None}
+    return {
+        name: {**summary, **hidden} if summary["kind"] == "sequence" else summary
+        for name, summary in prepared.fields.items()
+    }
 
 
 def _field_table(fields: Mapping[str, Mapping[str, object]]) -> list[list[str]]:

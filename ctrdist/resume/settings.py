@@ -18,7 +18,7 @@ from ctrdist.suggest.large_batches import (
     open_rates,
     with_large_batch_defaults,
 )
-from ctrdist.suggest.retrieval import with_item_features, with_retrieval_defaults
+from ctrdist.suggest.retrieval import update_rates, with_item_features, with_retrieval_defaults
 from ctrdist.suggest.sizing import with_sized_defaults
 
 _KEPT_WITH_THE_WEIGHTS = ("spelling", "label_units")
@@ -72,6 +72,9 @@ def _with_update_rates(job: Job, earlier: Job) -> Job:
     """An update goes on at the earlier run's rates, unless it changes what they were made for.
     The optimizer's state goes on too, so those rates need no second warm-up."""
     changes = set(differing_keys(job, earlier)).intersection(DECIDING_KEYS) - {"train.epochs"}
+    if job.retrieval:
+        rates = update_rates(earlier)
+        return changed(job, {name: rates[name] for name in open_rates(job) if name in rates})
     if earlier.train.decay == "cycles":  # its tables' rate suits any batch size
         job = _with_values_of(earlier, job, set(open_rates(job)) & {"tables.lr", "train.decay"})
     if changes and (is_large(job) or is_large(earlier)):

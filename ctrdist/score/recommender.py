@@ -119,7 +119,9 @@ class Recommender(BundleReader):
         needs = [self.columns, ScoringColumns(list(keep), frozenset())]
         reranking = self.reranking(ranker) if ranker else None
         if reranking:
-            reranking.check_request(names_in(rows, self.job.data, reranking.columns.wanted))
+            names = names_in(rows, self.job.data, reranking.columns.wanted)
+            if names:  # a column that this model needs too is refused as the rows are read
+                reranking.check_request([*names, *set(self.columns.wanted) - self.columns.optional])
             needs.append(reranking.columns)
         wanted = list(dict.fromkeys(name for columns in needs for name in columns.wanted))
         required = {name for names, optional in needs for name in set(names) - optional}
@@ -152,8 +154,9 @@ class Recommender(BundleReader):
 
     def task_logits(self, encoded: pa.Table) -> Tensor:
         """Exact, whether or not the bundle has an index."""
-        own = self._catalogue.numbers(encoded[ITEM_KEY].to_numpy())
-        left_out = self._catalogue.pairs(encoded[SEEN_KEYS].combine_chunks(), own)
+        seen = encoded[SEEN_KEYS].combine_chunks()
+        own = self._catalogue.findable(encoded[ITEM_KEY].to_numpy(), seen)
+        left_out = self._catalogue.pairs(seen, own)
         users = self._vectors.of_users(encoded)
         counter = PlaceCounter(users, self._vectors.of_items(own.clip(0)), left_out)
         for block in self._vectors.item_blocks():
@@ -207,6 +210,12 @@ def reader_of(bundle: Bundle) -> Predictor | Recommender:
 def as_predictor(reader: BundleReader) -> Predictor:
     if not isinstance(reader, Predictor):
         raise JobError(ONLY_RECOMMENDS)
+    return reader
+
+
+def as_ranker(reader: BundleReader) -> Predictor:
+    if not isinstance(reader, Predictor):
+        raise JobError("the `ranker` must be a ranking model, but is a retrieval model")
     return reader
 
 

@@ -36,11 +36,10 @@ class Reranking:
         """Those that it reads of a request."""
 
     def check_request(self, names: Collection[str]) -> None:
-        """`names` are its columns. It has none if it has no rows."""
         given = set(map(fold, names))
         wanted, optional = self.columns
         lacking = [name for name in wanted if name not in optional and fold(name) not in given]
-        if lacking and names:
+        if lacking:
             raise JobError(
                 f"the ranker needs the column {lacking[0]!r}, which neither the rows, its side "
                 "tables nor the catalogue have; send it, or join it in the ranker's job"

@@ -15,7 +15,13 @@ from ctrdist.export.read import open_copy
 from ctrdist.score.drift import Drift
 from ctrdist.score.predictor import Predictor
 from ctrdist.score.reader import BundleReader
-from ctrdist.score.recommender import Recommender, as_predictor, as_recommender, reader_of
+from ctrdist.score.recommender import (
+    Recommender,
+    as_predictor,
+    as_ranker,
+    as_recommender,
+    reader_of,
+)
 
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 30.0
@@ -120,4 +126,4 @@ class LiveBundle:
         return model
 
     def _check_ranker(self, ranker: BundleReader) -> None:
-        as_recommender(self.model.reader).reranking(as_predictor(ranker))
+        as_recommender(self.model.reader).reranking(as_ranker(ranker))

@@ -69,6 +69,14 @@ class Catalogue:
             rows, items = np.append(rows, np.arange(len(own))), np.append(items, own)
         return Pairs(*np.divmod(np.unique((rows * len(self) + items)[items >= 0]), len(self)))
 
+    def findable(self, keys: np.ndarray, seen: pa.Array) -> np.ndarray:
+        """Like `numbers`, but also −1 for an item that the row's user has had."""
+        lengths, seen_keys = flattened(seen)
+        rows = np.arange(len(keys)).repeat(lengths)
+        numbers = self.numbers(keys)
+        numbers[rows[seen_keys.to_numpy() == keys[rows]]] = -1
+        return numbers
+
     def popular_places(self, own: np.ndarray, left_out: Pairs) -> np.ndarray:
         """As a `PlaceCounter` gives them, if popularity is the score. NaN for the number −1."""
         falling = -self.popularity[self.most_popular]

@@ -4,8 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ctrdist.config.load import Tree
 from ctrdist.errors import JobError
+from ctrdist.features.cells import NUMBER
 from ctrdist.formats.columns import fold
 from ctrdist.suggest.guess import TIME, guess_ids
 from ctrdist.suggest.label import has_a_label
@@ -41,13 +45,18 @@ def guess_events(
             raise JobError(f"no column looks like the {'item' if user else 'user'}; name both")
         return None
 
+    if user == item:
+        raise JobError(f"--user and --item must be two columns, but both are {user!r}")
+
     doubts = []
     if not (given.get("user") and given.get("item")):
         doubts.append(
-            f"took each row for an event in which a {user!r} chose an {item!r}, so the task is "
+            f"took each row for an event in which the {user!r} chose the {item!r}, so the task is "
             "retrieval (--user, --item, or --label for a ranker)"
         )
-    times = [name for name in sample.columns if guesses[name] == TIME or _TIME_NAME.search(name)]
+    times = [
+        name for name in sample.columns if guesses[name] == TIME or _is_numeric_time(name, sample)
+    ]
     time = given.get("time")
     if not time and len(times) == 1:
         time = times[0]
@@ -70,6 +79,11 @@ def guess_events(
     retrieval = {"user": user, "item": item, "item_features": of_item}
     model = "sasrec" if time else "two_tower"
     return EventsGuess(retrieval, model, log._replace(doubts=doubts + log.doubts))
+
+
+def _is_numeric_time(name: str, sample: Sample) -> bool:
+    is_named = _TIME_NAME.search(name) and sample.columns[name].type == pa.string()
+    return bool(is_named and pc.all(pc.match_substring_regex(sample.columns[name], NUMBER)).as_py())
 
 
 def _ids(name: str, sample: Sample) -> Guess:

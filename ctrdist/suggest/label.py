@@ -129,7 +129,9 @@ def _likely_label(sample: Sample) -> _Choice | None:
     binary = [name for name in ends if len(_label_words(sample.columns[name])) == 2]
     if not binary or "I1" in sample.names:
         return None
-    return _Choice(binary[0], f"took {binary[0]!r} for the label (--label)")
+    return _Choice(
+        binary[0], f"took {binary[0]!r} for the label (--label, or --user and --item for retrieval)"
+    )
 
 
 def _spellings(column: pa.Array) -> dict[str, str]:

@@ -15,12 +15,13 @@ from ctrdist.formats.files import find_files
 from ctrdist.suggest.cycles import TOO_MANY_ROWS
 from ctrdist.suggest.reading import columns_of
 from ctrdist.suggest.sample import Sample, take_sample
-from ctrdist.suggest.sizing import FEWEST_ROWS_TO_HOLD_OUT, batch_for, training_rows
+from ctrdist.suggest.sizing import FEWEST_ROWS_TO_HOLD_OUT, batch_for, training_rows, two_digits
 
 _MOST_HELD_OUT = 50_000
 """Events. Each is held against all items."""
 _TRAINED_ROWS = 10_000_000
 _MOST_EPOCHS = 20
+_UPDATE_FACTOR = 0.3
 _MOST_CHANGES = 0.1
 """An attribute may change, but less than this times as often as it would in shuffled rows."""
 
@@ -39,6 +40,17 @@ def retrieval_choices(rows: int, predicts_next_items: bool) -> dict[str, object]
     if predicts_next_items:
         return shared | {"model.dropout": 0.2, "model.temperature": 0.07, "tables.shrink": 0.5}
     return shared | {"model.layers": 0, "tables.shrink": 1}
+
+
+def update_rates(earlier: Job) -> dict[str, object]:
+    """At a first run's full rates, one day would undo what its falling rates had settled."""
+    factor = 1 if earlier.train.update_from else _UPDATE_FACTOR
+    return {
+        "train.lr": two_digits(factor * earlier.train.lr),
+        "tables.lr": two_digits(factor * earlier.tables.lr),
+        "tables.initial_sum": earlier.tables.initial_sum,
+        "train.decay": earlier.train.decay,
+    }
 
 
 def split_for(rows: int, user: str) -> dict[str, object]:

@@ -12,10 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ctrdist.config.job import Job
-from ctrdist.features.layout import Layout
+from ctrdist.features.layout import Layout, Lookup
+from ctrdist.loading.packing import Packing
 from ctrdist.model.network import Network
 from ctrdist.model.positions import Jagged
-from ctrdist.model.towers import network_of
+from ctrdist.model.towers import Towers, network_of
+from ctrdist.objectives.retrieval import Candidates, sampled_softmax_losses
 from ctrdist.tables.machines import Machines
 
 CUDA_BYTES = 2 * 10**9
@@ -63,7 +65,10 @@ def reserved_bytes(job: Job, layout: Layout, machines: Machines) -> Reserved:
     saved = (weights + replicated) * copies
     bf16 = job.train.precision == "bf16" or (cuda and job.train.precision == "auto")
     rank_rows = math.ceil(job.train.batch_size / machines.world)
-    peak = head_peak(network, layout, rank_rows, bf16) if isinstance(network, Network) else None
+    if isinstance(network, Network):
+        peak = head_peak(network, layout, rank_rows, bf16)
+    else:
+        peak = towers_peak(job, network, layout, rank_rows)
     if peak is None:
         peak = int(UNMEASURED_SHARE * (machines.device_bytes if cuda else machines.host_bytes))
     elif cuda and job.train.compile is not False:
@@ -102,6 +107,34 @@ def head_peak(network: Network, layout: Layout, rows: int, bf16: bool) -> int | 
             torch.autograd.grad(logits.sum(), [*parameters, *vectors.values()], allow_unused=True)
     except Exception:  # a user's head may do anything; a real error shows again in the first step
         return None
+    return live.peak
+
+
+def towers_peak(job: Job, towers: Towers, layout: Layout, rows: int) -> int:
+    """As `head_peak`, in fp32, and as if no candidate came twice."""
+    assert job.retrieval
+    negatives = job.retrieval.in_batch + job.retrieval.sampled
+    positions = sum(int(rows * history.planned_length) for history in layout.histories)
+
+    def shape_of(lookup: Lookup) -> tuple[int, ...]:
+        width = padded(towers.group_widths[lookup.group])
+        if lookup.is_sequence:
+            return positions, width
+        count = rows + negatives if lookup.field in layout.item_fields else rows
+        return count, len(layout.groups[lookup.group]), width
+
+    with FakeTensorMode(allow_non_fake_inputs=True), _LiveBytes() as live:
+        vectors = {x.group: torch.empty(shape_of(x), requires_grad=True) for x in layout.lookups}
+        of_rows = torch.empty(rows, dtype=torch.long)
+        packing = None
+        for history in layout.histories:
+            cells = torch.empty(1 + positions // history.max_length, history.max_length).long()
+            packing = Packing(cells, cells, of_rows)
+        dense = torch.empty(rows + negatives, layout.dense_width)
+        users, items = towers.users(dense[:rows], vectors, packing), towers.items(dense, vectors)
+        candidates = Candidates(dense, of_rows, torch.empty(negatives))
+        loss = sampled_softmax_losses(users, items, candidates).sum()
+        torch.autograd.grad(loss, [*towers.parameters(), *vectors.values()], allow_unused=True)
     return live.peak
 
 

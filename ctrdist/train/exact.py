@@ -31,8 +31,9 @@ def placed_batches(
     batches = iter(batches)
     while some := list(itertools.islice(batches, _BATCHES_AT_ONCE)):
         events = [batch.events for batch in some if batch.events]
-        own = catalogue.numbers(np.concatenate([items for items, _ in events]))
-        left_out = catalogue.pairs(pa.concat_arrays([seen for _, seen in events]), own)
+        seen = pa.concat_arrays([of_batch.seen for of_batch in events])
+        own = catalogue.findable(np.concatenate([of_batch.items for of_batch in events]), seen)
+        left_out = catalogue.pairs(seen, own)
         on_device, users, own_items = zip(*vectors_of_rows(trainer, catalogue, some), strict=True)
         counter = PlaceCounter(torch.cat(users), torch.cat(own_items), left_out)
         for _, _, items in _vectors(trainer, _blocks(trainer, catalogue)):

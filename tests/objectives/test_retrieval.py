@@ -151,6 +151,23 @@ def test_the_metrics_are_those_of_the_recommended_lists(tmp_path, monkeypatch, n
     assert valid["popular"]["mrr"] == pytest.approx(np.mean(popular))
 
 
+def test_an_item_that_its_user_has_had_is_not_found(tmp_path):
+    events = walks(users=10)
+    again = events.groupby("user").head(1).assign(time=99)
+    valid = api.train(event_job(tmp_path, events=pd.concat([events, again])))["valid"]
+    assert valid["rows"] == 10 and max(valid["mrr"], valid["popular"]["mrr"]) < 1e-9
+
+
+def test_a_plan_reserves_memory_for_the_logits(tmp_path):
+    small = event_job(tmp_path, {"model.name": "hstu", "train.batch_size": 4096})
+    large = event_job(
+        tmp_path, {"model.name": "hstu", "train.batch_size": 4096, "retrieval.sampled": 8200}
+    )
+    api.prepare(small)
+    first, second = (api.plan(job, nodes=1, gpus_per_node=0).head_bytes for job in (small, large))
+    assert 2 < (second - first) / (4 * 4096 * 8192) < 6
+
+
 def test_an_attribute_in_the_log_goes_to_the_items_tower(tmp_path):
     events = walks().merge(ITEMS).assign(device=lambda rows: rows.index % 50 == 0)
     job = event_job(tmp_path, {"data.join": None, "features.device": {}}, events=events)

@@ -149,6 +149,11 @@ def test_an_update_brings_new_items_and_its_delta_has_the_index(folder, tmp_path
         day, "features.size={kind: numeric}", join={"item": items}, run_dir=tmp_path / "run"
     )
     assert set(updated.job.retrieval.item_features) == {"genre", "size"}
+    assert (
+        updated.job.tables.lr
+        == updated.update(walks(2, 320, items=more), accept=True).job.tables.lr
+        == 0.009
+    )
     updated.export(tmp_path / "delta", since=folder / "bundle")
     api.patch(folder / "bundle", tmp_path / "delta", tmp_path / "patched")
     updated.export(tmp_path / "whole")

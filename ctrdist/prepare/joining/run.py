@@ -56,12 +56,15 @@ class _Staged(NamedTuple):
         return max((time for piece in self.pieces for time in piece.latest.values()), default=None)
 
     @property
+    def new_pieces(self) -> list[StagedPiece]:
+        return [piece for piece in self.pieces if source_of(piece.name) != CARRIED]
+
+    @property
     def new_rows(self) -> int:
-        pieces = (piece for piece in self.pieces if source_of(piece.name) != CARRIED)
-        return sum(file.rows for piece in pieces for file in piece.files)
+        return sum(file.rows for piece in self.new_pieces for file in piece.files)
 
     def examples(self, key: str) -> str:
-        values = next((piece.examples[key] for piece in self.pieces if piece.examples.get(key)), [])
+        values = next(filter(None, (piece.examples.get(key) for piece in self.new_pieces)), [])
         return ", ".join(map(repr, values)) or "none"
 
 
