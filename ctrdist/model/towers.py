@@ -37,13 +37,14 @@ class Towers(nn.Module):
             max_lengths = [history.max_length for history in layout.histories]
             self.head = RETRIEVERS[job.model.name](job.model, *max_lengths)
             self.no_event = nn.Parameter(torch.randn(1, self.dim) * job.model.init_std)
-            """What a next-item model reads in place of an empty history."""
+            """What a next-item model reads in place of an empty history. With two towers it is
+            part of every user, and so stands for one without events too."""
 
     def users(self, dense: Tensor, groups: Groups, packing: Packing | None) -> Tensor:
         """[rows, dense width] and the looked-up groups → [rows, dim]"""
         fields = self.user_fields(dense, groups)
         if packing is None:
-            return _unit(self.head.users(fields))
+            return _unit(self.head.users(fields + self.no_event))
         first, *beside = (
             resized(groups[name][:, : self.group_widths[name]])
             for name, resized in zip(self._event_groups, self.of_events, strict=True)

@@ -109,7 +109,7 @@ def _for_retrieval(
     features, doubts = events.log.features, events.log.doubts
     data: Tree = {"train": list(patterns) if len(patterns) > 1 else patterns[0]}
     data |= _reading(sample) | events.log.data
-    data["split"] = split_for(sample.rows, events.retrieval["user"])
+    data["split"] = split_for(sample.rows, events.retrieval["user"], "time" in data)
     task_lines = [yaml_line("task", "retrieval"), yaml_line("retrieval", events.retrieval)]
     recipe = retrieval_lines(sample.rows, events.model)
     left_out = [_left_out(name, guess) for name, guess in features.items() if not guess.settings]

@@ -71,10 +71,10 @@ def guess_events(
     }
     own |= {name: _ids(name, sample) for name in (user, item)}
     log = guess_log(sample, own, None, {**given, "time": time})
+    history = {"kind": "sequence", "target": item, "built": {"by": user}}
+    name = HISTORY if HISTORY not in map(fold, log.features) else f"built_{HISTORY}"
+    log.features[name] = Guess(dict(history), "built from the log's earlier events")
     if time:
-        history = {"kind": "sequence", "target": item, "built": {"by": user}}
-        name = HISTORY if HISTORY not in map(fold, log.features) else f"built_{HISTORY}"
-        log.features[name] = Guess(dict(history), "built from the log's earlier events")
         log.features[user] = Guess(why="the history says more of a user, and of a new one too")
     retrieval = {"user": user, "item": item, "item_features": of_item}
     model = "sasrec" if time else "two_tower"

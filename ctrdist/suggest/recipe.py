@@ -35,7 +35,7 @@ def recipe_lines(rows: int, has_tasks: bool) -> list[str]:
 
 
 def retrieval_lines(rows: int, model: str) -> list[str]:
-    why = "or sasrec and hstu, with a history" if model == "two_tower" else "or hstu, or two_tower"
+    why = "the log has no times" if model == "two_tower" else "or hstu, or two_tower"
     following = retrieval_choices(rows, predicts_next_items=model != "two_tower")
     return [
         *_nested_lines({"model.name": Choice(model, why), "resources.workers": Choice(1)}),

@@ -53,11 +53,9 @@ def update_rates(earlier: Job) -> dict[str, object]:
     }
 
 
-def split_for(rows: int, user: str) -> dict[str, object]:
+def split_for(rows: int, user: str, has_times: bool) -> dict[str, object]:
     """The value of `data.split`."""
-    if rows < FEWEST_ROWS_TO_HOLD_OUT:
-        return {"valid": 0}
-    if rows < TOO_MANY_ROWS:
+    if has_times and FEWEST_ROWS_TO_HOLD_OUT <= rows < TOO_MANY_ROWS:
         return {"last_of": user, "valid": 1}
     return {"valid": held_out_events(rows)}
 
@@ -80,7 +78,7 @@ def with_retrieval_defaults(job: Job) -> Job:
         defaults.pop("tables.shrink", None)
     has_chosen = any(name.startswith("data.split.") and name != "data.split.seed" for name in given)
     if not (has_chosen or job.data.valid or "train.epochs" in given):
-        defaults["data.split"] = split_for(rows, job.retrieval.user)
+        defaults["data.split"] = split_for(rows, job.retrieval.user, bool(job.data.time))
     return changed(job, defaults)
 
 

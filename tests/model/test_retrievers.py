@@ -114,7 +114,10 @@ def test_two_towers_follow_their_formula(tmp_path):
     )
     for i, (user, history) in enumerate(zip(users[:, 0], histories[:, 0], strict=True)):
         for j, (item, genre) in enumerate(items):
-            left = tower(towers.head.user_blocks, user + of_history(history / history.norm()))
+            left = tower(
+                towers.head.user_blocks,
+                towers.no_event[0] + user + of_history(history / history.norm()),
+            )
             assert_same(found[i, j], left @ tower(towers.head.item_blocks, item + genre), 1e-5)
 
 

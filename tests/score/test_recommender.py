@@ -53,6 +53,14 @@ def test_the_default_job_finds_the_next_item_and_leaves_out_those_seen(folder):
     assert pickle.loads(pickle.dumps(model)).recommend(USERS, top=3) == lists
 
 
+def test_fit_takes_a_log_without_times_or_a_label():
+    events = EVENTS.merge(ITEMS).drop(columns="time").rename(columns={"user": "customer_id"})
+    model = ctrdist.fit(events, job={"train": {"epochs": 3}})
+    assert model.job.model.name == "two_tower" and model.job.retrieval.item_features == ("genre",)
+    (items,) = model.recommend({"customer_id": "u4"}, top=5).items
+    assert {int(item) % GENRES for item in items} == {4 % GENRES}
+
+
 def test_an_unknown_user_gets_popular_items_unless_the_request_has_a_history(folder):
     rows = [{"user": "new"}, {"user": None}, {"user": "new", "history": [4, 7, 10]}]
     lists = ctrdist.load(folder / "bundle").recommend(rows, top=2)
