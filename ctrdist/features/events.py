@@ -35,9 +35,8 @@ class Pairs(NamedTuple):
         start, stop = self.rows.searchsorted([rows.start, rows.stop])
         numbers = self.items[start:stop]
         is_inside = (items.start <= numbers) & (numbers < items.stop)
-        return Pairs(
-            self.rows[start:stop][is_inside] - rows.start, numbers[is_inside] - items.start
-        )
+        owners = self.rows[start:stop][is_inside]
+        return Pairs(owners - rows.start, numbers[is_inside] - items.start)
 
 
 def item_keys(column: Cells, job: Job) -> np.ndarray:

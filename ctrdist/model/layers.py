@@ -83,7 +83,7 @@ class MLP(nn.Module):
         return self.rest(self.first_output(x if extra is None else x + extra))
 
 
-class Towers(nn.ModuleList):
+class TaskTowers(nn.ModuleList):
     """An MLP for each task: one [batch, width] input each → [batch, tasks]"""
 
     def __init__(self, model: MultiTaskModel, tasks: int) -> None:

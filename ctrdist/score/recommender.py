@@ -72,9 +72,8 @@ class Recommender(BundleReader):
         self._catalogue = self._vectors.catalogue
         self._item = settings.item
         self._seen = next(table for table in bundle.side if table.spec.columns == [SEEN])
-        self._of_users = [
-            t for t in (self._seen, *self.filler.tables) if t.spec.key == settings.user
-        ]
+        tables = (self._seen, *self.filler.tables)
+        self._of_users = [table for table in tables if table.spec.key == settings.user]
         self._histories = [
             field.column
             for field in fields_of(self.job.features)

@@ -121,7 +121,7 @@ def test_a_later_task_that_is_worse_is_named(tmp_path):
     api.export(job.run_dir, tmp_path / "bundle")
     a, b = Predictor(tmp_path / "bundle"), Predictor(tmp_path / "bundle")
     b.network.calibration = torch.tensor([[1.0, 1, 1], [0, 0, 50]])
-    (worse,) = compare(a, b, [str(tmp_path / "valid.csv")], None)["worse"]
+    (worse,) = compare(a, b, [str(tmp_path / "valid.csv")], None, 10)["worse"]
     assert worse.startswith("For seconds, B is worse than A: its RMSE differs by +")
 
 

@@ -116,7 +116,7 @@ def test_no_history_or_task_syncs(tmp_path):
 
 
 def test_no_retrieval_model_syncs(tmp_path):
-    variants = {name: {"model.name": name} for name in MODELS}
+    variants = {name: {"model.name": name, "tables.shrink": 0} for name in MODELS}
     found = syncs_by_variant(tmp_path, variants, TWO, make_job=event_job)
     assert found == [{name: [] for name in variants}] * TWO
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ctrdist.config.model import MultiTaskModel
 from ctrdist.model.fields import Fields, Shape
-from ctrdist.model.layers import MLP, Towers, glorot, mixture
+from ctrdist.model.layers import MLP, TaskTowers, glorot, mixture
 
 
 class MMoESettings(MultiTaskModel):
@@ -22,7 +22,7 @@ class MMoE(nn.Module):
         super().__init__()
         self.experts = nn.ModuleList(MLP(shape.flat, model.mlp) for _ in range(model.experts))
         self.gates = nn.ModuleList(glorot(shape.flat, model.experts, False) for _ in shape.tasks)
-        self.towers = Towers(model, len(shape.tasks))
+        self.towers = TaskTowers(model, len(shape.tasks))
 
     def forward(self, fields: Fields) -> Tensor:
         x = fields.flat

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ctrdist.config.model import MultiTaskModel
 from ctrdist.model.fields import Fields, Shape
-from ctrdist.model.layers import MLP, Towers, glorot, mixture
+from ctrdist.model.layers import MLP, TaskTowers, glorot, mixture
 
 
 class PLESettings(MultiTaskModel):
@@ -29,7 +29,7 @@ class PLE(nn.Module):
             Extraction(model, size, len(shape.tasks), last=number == len(inputs))
             for number, size in enumerate(inputs, 1)
         )
-        self.towers = Towers(model, len(shape.tasks))
+        self.towers = TaskTowers(model, len(shape.tasks))
 
     def forward(self, fields: Fields) -> Tensor:
         x = [fields.flat] * (len(self.towers) + 1)

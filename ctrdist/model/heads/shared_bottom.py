@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ctrdist.config.model import MultiTaskModel
 from ctrdist.model.fields import Fields, Shape
-from ctrdist.model.layers import MLP, Towers
+from ctrdist.model.layers import MLP, TaskTowers
 
 
 class SharedBottom(nn.Module):
@@ -14,7 +14,7 @@ class SharedBottom(nn.Module):
 
     def __init__(self, model: MultiTaskModel, shape: Shape) -> None:
         super().__init__()
-        self.bottom, self.towers = MLP(shape.flat, model.mlp), Towers(model, len(shape.tasks))
+        self.bottom, self.towers = MLP(shape.flat, model.mlp), TaskTowers(model, len(shape.tasks))
 
     def forward(self, fields: Fields) -> Tensor:
         return self.towers([self.bottom(fields)] * len(self.towers))
