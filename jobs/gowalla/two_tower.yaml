@@ -11,6 +11,7 @@ data:
 features:
   ids: {columns: [user, item]}
 
-model: {name: two_tower}
-train: {epochs: 20}
+model: {name: two_tower, dim: 192}
+train: {epochs: 16}
+tables: {shrink: 1.2}
 validation: {metric: recall@20}
