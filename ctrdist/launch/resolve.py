@@ -118,7 +118,7 @@ def _is_finished(origin: RunMetadata, newest: Checkpoint) -> bool:
 def _tell_rates(job: Job, defaulted: list[str], log: Logger) -> None:
     keys = keys_of(job)
     rates = [f"{name}={keys[name].value}" for name in large_batches.RATE_KEYS if name in defaulted]
-    if rates and large_batches.is_large(job):
+    if rates and large_batches.is_large(job) and not job.retrieval:
         log(f"The defaults for {job.train.batch_size:,} rows a step: {', '.join(rates)}.")
 
 
