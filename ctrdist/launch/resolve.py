@@ -9,12 +9,7 @@ from ctrdist.checkpoint.stored import Checkpoint, RunMetadata, committed
 from ctrdist.config.job import Job
 from ctrdist.config.keys import keys_of
 from ctrdist.daily import chain, handover
-from ctrdist.daily.source import (
-    earlier_of,
-    folder_of,
-    source_of,
-    start_again_if_mended,
-)
+from ctrdist.daily.source import earlier_of, folder_of, source_of, start_again_if_mended
 from ctrdist.errors import JobError
 from ctrdist.features.layout import layout_of
 from ctrdist.launch import folder

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 @dataclass(eq=False)
 class Ticket(Generic[Item, Result]):
     item: Item
-    size: int
+    is_tiny: bool
     result: asyncio.Future[Result]
     arrival: float = field(default_factory=time.monotonic)
     abandoned: threading.Event = field(default_factory=threading.Event)
@@ -65,11 +65,12 @@ class Queue(Generic[Item, Result]):
         ):
             raise Overloaded("the queue is full")
 
-    async def run(self, item: Item, size: int) -> Result:
+    async def run(self, item: Item, size: int, may_be_batched: bool) -> Result:
         """If this is cancelled, the work is never begun, or else sees its ticket abandoned."""
         self.check_room(size)
         loop = asyncio.get_running_loop()
-        ticket: Ticket[Item, Result] = Ticket(item, size, loop.create_future())
+        is_tiny = may_be_batched and size <= self._limits.tiny_bytes
+        ticket: Ticket[Item, Result] = Ticket(item, is_tiny, loop.create_future())
         self._bytes += size
         self._waiting.append(ticket)
         if not self._is_gathering:
@@ -106,28 +107,26 @@ class Queue(Generic[Item, Result]):
         while self._free_threads and (tickets := self._next_tickets()):
             self._waiting = [ticket for ticket in self._waiting if ticket not in tickets]
             self._free_threads -= 1
-            self._is_scoring_tiny |= self._is_tiny(tickets[0])
+            self._is_scoring_tiny |= tickets[0].is_tiny
             running = self._pool.submit(self._work, tickets)
             running.add_done_callback(functools.partial(self._report, tickets))
 
     def _next_tickets(self) -> list[Ticket[Item, Result]]:
         """A second thread for tiny requests would only contend with the first for the GIL."""
         for ticket in self._waiting:
-            if not self._is_tiny(ticket):
+            if not ticket.is_tiny:
                 return [ticket]
             if not self._is_scoring_tiny:
-                return list(filter(self._is_tiny, self._waiting))[: self._limits.batch_requests]
+                tiny = [other for other in self._waiting if other.is_tiny]
+                return tiny[: self._limits.batch_requests]
         return []
-
-    def _is_tiny(self, ticket: Ticket[Item, Result]) -> bool:
-        return ticket.size <= self._limits.tiny_bytes
 
     def _report(self, tickets: list[Ticket[Item, Result]], done: Future[Sequence[Result]]) -> None:
         """Frees the thread and gives the results in one call to the loop, as each costs latency."""
 
         def finish() -> None:
             self._free_threads += 1
-            self._is_scoring_tiny &= not self._is_tiny(tickets[0])
+            self._is_scoring_tiny &= not tickets[0].is_tiny
             error = done.exception()
             for number, ticket in enumerate(tickets):
                 if ticket.result.cancelled():

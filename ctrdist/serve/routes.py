@@ -179,7 +179,10 @@ class Routes:
             # After a large part Uvicorn stops reading, and sees no hang-up until it is asked.
             if connection.is_paused and await request.is_disconnected():
                 raise ClientDisconnect
-            return await self._queue_for(len(body)).run(_Asked(parse, body), len(body))
+            # A request for recommendations is much work, however small its body is.
+            may_be_batched = parse is not protocols.recommend
+            queue = self._queue_for(len(body))
+            return await queue.run(_Asked(parse, body), len(body), may_be_batched)
 
     def _queue_for(self, size: int) -> Queue[_Asked, Response]:
         return self._large_bodies if size > self._limits.large_bytes else self._small_bodies
