@@ -21,7 +21,7 @@ from ctrdist.export.format import (
 )
 from ctrdist.export.scratch import remove_dead, scratch_folder
 
-_EXPORTED_NAME = re.compile(r"(head|encoder|(table|side)-\d+-\d+)\.safetensors")
+_EXPORTED_NAME = re.compile(r"(head|encoder|index|(table|side)-\d+-\d+)\.safetensors")
 _SEAL = re.compile(rb'\{\s*"version": \d+,\s*"sha256"')
 """How a manifest from ctrdist begins, even a damaged one."""
 _UNFINISHED = ".unfinished-{manifest}"

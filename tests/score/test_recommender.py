@@ -176,6 +176,17 @@ def test_an_update_brings_new_items_and_its_delta_has_the_index(folder, tmp_path
     assert set(map(int, by_index.items[1])) == listed - set(had)
 
 
+def test_an_export_replaces_the_index_beside_a_manifest_cut_short(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(index, "INDEX_FROM_ITEMS", 10)
+    api.export(folder / "runs/job", tmp_path / "bundle")
+    assert (tmp_path / "bundle/index.safetensors").exists()
+    manifest = tmp_path / "bundle/bundle.json"
+    whole = manifest.read_bytes()
+    manifest.write_bytes(whole[:200])
+    api.export(folder / "runs/job", tmp_path / "bundle", overwrite=True)
+    assert manifest.read_bytes() == whole
+
+
 def test_it_trains_and_recommends_in_a_far_store(tmp_path, far_store):
     changes = {"run_dir": "s3://far/run", "data.prepared_dir": None, "model.name": "sasrec"}
     api.train(event_job(tmp_path, changes))
