@@ -70,8 +70,7 @@ class BundleManifest(BaseModel):
 
         The seed stays, for a head that draws constants.
         """
-        sections = {"run_dir", "task", "data", "features", "tasks", "model", "legacy"}
-        sections.add("retrieval")
+        sections = {"run_dir", "task", "data", "features", "tasks", "model", "legacy", "retrieval"}
         unused = {
             "data": {"train", "valid", "test", "split", "join", "prepared_dir"},
             "model": {"init_from"},

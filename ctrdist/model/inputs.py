@@ -75,7 +75,7 @@ class Inputs(nn.Module):
             fields = (field for field in fields_of(job.features) if field.name in vector_dims)
             vector_dims |= {field.name: field.feature.dim or self.dim for field in fields}
         self.vectors = nn.ModuleList(
-            _vector_layer(layout.vectors[name], dim + self.weights, model.init_std)
+            vector_layer(layout.vectors[name], dim + self.weights, model.init_std)
             for name, dim in vector_dims.items()
         )
 
@@ -176,7 +176,7 @@ def _padded(vectors: Tensor, at: Positions, length: int) -> PaddedSequence:
     return PaddedSequence(at.padded(vectors, length), mask)
 
 
-def _vector_layer(length: int, width: int, std: float) -> nn.Linear:
+def vector_layer(length: int, width: int, std: float) -> nn.Linear:
     """For floats of about unit size, the result starts at the scale of an embedding."""
     layer = nn.Linear(length, width, bias=False)
     nn.init.normal_(layer.weight, std=std / length**0.5)

@@ -10,7 +10,7 @@ from ctrdist.config.job import Job
 from ctrdist.config.model import RETRIEVERS
 from ctrdist.features.layout import SUMMED, Layout
 from ctrdist.loading.packing import Packing
-from ctrdist.model.inputs import Groups
+from ctrdist.model.inputs import Groups, vector_layer
 from ctrdist.model.network import Network
 
 _TINY_NORM = 1e-6
@@ -82,7 +82,7 @@ class FieldSum(nn.Module):
         self._dense_places = [i for i, (name, _) in enumerate(lengths) if name in fields]
         numbers = [i for i in self._dense_places if i < len(layout.numbers)]
         layers = [
-            _dense_layer(length, dim, 0 if name in layout.added else job.model.init_std)
+            vector_layer(length, dim, 0 if name in layout.added else job.model.init_std)
             for name, length in (lengths[i] for i in self._dense_places)
         ]
         # In two lists, so that an added number doesn't rename the vectors' weights.
@@ -126,10 +126,4 @@ def _sequence_layer(width: int, dim: int, is_added: bool) -> nn.Linear:
     layer = nn.Linear(width, dim, bias=False)
     start = nn.init.zeros_ if is_added else nn.init.eye_
     start(layer.weight)
-    return layer
-
-
-def _dense_layer(length: int, dim: int, std: float) -> nn.Linear:
-    layer = nn.Linear(length, dim, bias=False)
-    nn.init.normal_(layer.weight, std=std / length**0.5)
     return layer

@@ -78,13 +78,7 @@ class _InferRequest(Parameterized):
 
 
 def score(model: ServedModel, body: bytes) -> Call:
-    content = _json_object(body)
-    for key in content:
-        if key not in _ScoreRequest.model_fields:
-            raise JobError(f"the body may have `rows` and `shared`, but has the key {key!r}")
-    if isinstance(content.get("rows"), list):
-        _check_rows(len(content["rows"]))
-    request = _validated(_ScoreRequest, content)
+    request = _request_of_rows(_ScoreRequest, body, MAX_ROWS)
 
     def answer(by_output: OutputScores) -> Answer:
         lists = [scores.tolist() for scores in by_output.values()]
@@ -96,13 +90,7 @@ def score(model: ServedModel, body: bytes) -> Call:
 
 
 def recommend(model: ServedModel, body: bytes) -> RecommendRequest:
-    content = _json_object(body)
-    for key in content:
-        if key not in RecommendRequest.model_fields:
-            raise JobError(f"the body may have `rows`, `top` and `seen`, but has the key {key!r}")
-    if isinstance(content.get("rows"), list):
-        _check_rows(len(content["rows"]), MAX_USERS)
-    return _validated(RecommendRequest, content)
+    return _request_of_rows(RecommendRequest, body, MAX_USERS)
 
 
 def infer(model: ServedModel, body: bytes, name: str, json_length: str | None) -> Call:
@@ -171,6 +159,19 @@ def _json_object(text: bytes) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise JobError("the body must be a JSON object")
     return content
+
+
+def _request_of_rows(kind: type[Body], body: bytes, most_rows: int) -> Body:
+    """Too many rows are refused before any is validated."""
+    content = _json_object(body)
+    for key in content:
+        if key not in kind.model_fields:
+            *others, last = (f"`{name}`" for name in kind.model_fields)
+            allowed = f"{', '.join(others)} and {last}"
+            raise JobError(f"the body may have {allowed}, but has the key {key!r}")
+    if isinstance(content.get("rows"), list):
+        _check_rows(len(content["rows"]), most_rows)
+    return _validated(kind, content)
 
 
 def _validated(kind: type[Body], content: dict[str, Any]) -> Body:

@@ -105,10 +105,9 @@ class Filler:
         with_key, with_time = holder_of(spec.key), holder_of(self._time)
         keys = self._reader.keys(with_key, spec.key) if with_key else np.array([NO_KEY])
         times = self._times(with_time, spec) if with_time and spec.latest is not None else None
-        shape = raw.lines.shape
-        return np.broadcast_to(keys, shape), None if times is None else np.broadcast_to(
-            times, shape
-        )
+        if times is not None:
+            times = np.broadcast_to(times, raw.lines.shape)
+        return np.broadcast_to(keys, raw.lines.shape), times
 
     def _times(self, raw: Raw, spec: SideSpec) -> np.ndarray | None:
         """A row without a time comes after all that is stored."""

@@ -35,11 +35,11 @@ class SideSpec(BaseModel):
         """Whether both stand for the same side table or history, in two runs of a chain."""
         if self.max_length and other.max_length:
             return self.columns[0] == other.columns[0]
-        is_same_kind = (self.max_length, self.is_catalogue) == (
-            other.max_length,
-            other.is_catalogue,
+        return (
+            self.max_length == other.max_length
+            and self.is_catalogue == other.is_catalogue
+            and self.key == other.key
         )
-        return is_same_kind and self.key == other.key
 
 
 def part_of(keys: np.ndarray, count: int) -> np.ndarray:

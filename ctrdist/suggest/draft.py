@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -58,8 +59,9 @@ def draft_job(
     sample = take_sample(patterns, _text_settings(given or {}))
     if positive is not None and len(labels) > 1:
         raise JobError("--positive is for one label; with several, see `positive` under `tasks`")
+    guess_of = cache(partial(_guess, sample=sample))
     if not labels and positive is None:
-        guesses = {name: _guess(name, sample) for name in sample.names}
+        guesses = {name: guess_of(name) for name in sample.names}
         events = guess_events(sample, guesses, given or {})
         if events:
             return _for_retrieval(patterns, run_dir, sample, events)
@@ -68,7 +70,7 @@ def draft_job(
     named: Sequence[str | None] = labels or [None]
     label_guesses = [guess_label(sample, label, positive) for label in named]
     targets = {guess.column: guess for guess in label_guesses}
-    guesses = {name: _guess(name, sample) for name in sample.names if name not in targets}
+    guesses = {name: guess_of(name) for name in sample.names if name not in targets}
     shares = [rarer_share(sample, target) for target in targets.values()]
     if shares[0] and sample.rows < cycles.TOO_MANY_ROWS:
         guesses = with_trends(guesses, sample, label_guesses[0])

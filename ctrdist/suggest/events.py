@@ -1,6 +1,5 @@
 """Guesses for a log without a label, whose rows are events: a job for retrieval."""
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,14 +10,13 @@ from ctrdist.config.load import Tree
 from ctrdist.errors import JobError
 from ctrdist.features.cells import NUMBER
 from ctrdist.formats.columns import fold
-from ctrdist.suggest.guess import TIME, guess_ids
+from ctrdist.suggest.guess import TIME, TIME_NAME, guess_ids
 from ctrdist.suggest.label import has_a_label
 from ctrdist.suggest.logs import HISTORY, LogGuess, guess_log, item_column, spelled, user_column
 from ctrdist.suggest.retrieval import attributes_of
 from ctrdist.suggest.sample import Sample
 from ctrdist.suggest.texts import Guess
 
-_TIME_NAME = re.compile(r"time|date|^ts$", re.I)
 _OF_THE_EVENT = Guess(why="a request may not know it; if it does, make it a feature")
 
 
@@ -82,7 +80,7 @@ def guess_events(
 
 
 def _is_numeric_time(name: str, sample: Sample) -> bool:
-    is_named = _TIME_NAME.search(name) and sample.columns[name].type == pa.string()
+    is_named = TIME_NAME.search(name) and sample.columns[name].type == pa.string()
     return bool(is_named and pc.all(pc.match_substring_regex(sample.columns[name], NUMBER)).as_py())
 
 

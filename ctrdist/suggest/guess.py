@@ -25,7 +25,7 @@ _COMMA_QUANTILES = _QUANTILES | {"decimal": ","}
 
 ID_NAME = re.compile(r"(^|[\W_])(ids?|zip|code|key|user|item)($|[\W_])", re.I)
 _INDEX_NAME = re.compile(r"(row_?)?id|index|idx|unnamed: \d+", re.I)
-_TIME_NAME = re.compile(r"time|date|^ts$", re.I)
+TIME_NAME = re.compile(r"time|date|^ts$", re.I)
 _MARKER = re.compile(r"#.*|\D*")
 """What may stand for "none" among numbers: a spreadsheet's error, or text without a digit."""
 
@@ -142,7 +142,7 @@ def _amounts_or_ids(column: TextColumn, texts: pa.Array) -> Guess:
     x = texts.cast(pa.float64()).to_numpy()
     if (x != np.floor(x)).any():
         return Guess(_QUANTILES, "numbers")
-    if _TIME_NAME.search(column.name) and x.min() > 1e7:
+    if TIME_NAME.search(column.name) and x.min() > 1e7:
         return TIME
     if column.is_unique and (np.diff(x) > 0).mean() > 0.99:
         return Guess(why="a row number: it rises from row to row")

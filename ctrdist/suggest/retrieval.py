@@ -15,7 +15,13 @@ from ctrdist.formats.files import find_files
 from ctrdist.suggest.cycles import TOO_MANY_ROWS
 from ctrdist.suggest.reading import columns_of
 from ctrdist.suggest.sample import Sample, take_sample
-from ctrdist.suggest.sizing import FEWEST_ROWS_TO_HOLD_OUT, batch_for, training_rows, two_digits
+from ctrdist.suggest.sizing import (
+    FEWEST_ROWS_TO_HOLD_OUT,
+    batch_for,
+    held_out_share,
+    training_rows,
+    two_digits,
+)
 
 _MOST_HELD_OUT = 50_000
 """Events. Each is held against all items."""
@@ -62,9 +68,7 @@ def split_for(rows: int, user: str, has_times: bool) -> dict[str, object]:
 
 def held_out_events(rows: int) -> float:
     """Their share, in a random split."""
-    if rows < FEWEST_ROWS_TO_HOLD_OUT:
-        return 0
-    return min(0.1, float(f"{_MOST_HELD_OUT / rows:.0e}"))
+    return held_out_share(rows, _MOST_HELD_OUT)
 
 
 def with_retrieval_defaults(job: Job) -> Job:

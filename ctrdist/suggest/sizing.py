@@ -74,11 +74,11 @@ def two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def held_out_share(rows: int) -> float:
-    """A tenth of the rows, and no more than about a million."""
+def held_out_share(rows: int, most: int = _MANY_ROWS) -> float:
+    """A tenth of the rows, and no more than about `most`."""
     if rows < FEWEST_ROWS_TO_HOLD_OUT:
         return 0
-    return min(0.1, float(f"{_MANY_ROWS / rows:.0e}"))
+    return min(0.1, float(f"{most / rows:.0e}"))
 
 
 def training_rows(job: Job) -> int:
